@@ -1,0 +1,65 @@
+// The bounded map behind every lookup on the per-op path.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <cstdint>
+#include <unordered_map>
+
+namespace torchtpu {
+
+inline uint64_t mix(uint64_t state, uint64_t word) {
+  state = (state ^ word) * 0x9E3779B97F4A7C15ULL;
+  return state ^ (state >> 29);
+}
+
+// Keys are compared word by word, so a hash collision never picks a wrong entry.
+using Key = c10::SmallVector<int64_t, 24>;
+
+struct KeyHash {
+  size_t operator()(const Key& key) const {
+    uint64_t state = key.size();
+    for (int64_t word : key) state = mix(state, word);
+    return state;
+  }
+};
+
+// Two generations approximate least-recently-used eviction with no list to maintain.
+template <class Entry>
+class Cache {
+ public:
+  explicit Cache(size_t generation_size) : generation_size_(generation_size) {}
+
+  // The pointer is valid until the next make_room().
+  Entry* find(const Key& key) {
+    if (auto found = young_.find(key); found != young_.end()) return &found->second;
+    auto node = old_.extract(key);
+    return node ? &young_.insert(std::move(node)).position->second : nullptr;
+  }
+
+  void insert(const Key& key, Entry entry) { young_.insert_or_assign(key, std::move(entry)); }
+
+  // Separate from insert(), so that one op's entries cannot evict each other.
+  void make_room() {
+    if (young_.size() < generation_size_) return;
+    old_ = std::move(young_);
+    young_.clear();
+  }
+
+  void clear() {
+    young_.clear();
+    old_.clear();
+  }
+
+ private:
+  size_t generation_size_;
+  std::unordered_map<Key, Entry, KeyHash> young_, old_;
+};
+
+// Threads may still run ops while the process exits, so shared state is never destroyed.
+template <class T, class... Arguments>
+T& immortal(Arguments... arguments) {
+  return *new T(arguments...);
+}
+
+}  // namespace torchtpu

@@ -1,0 +1,151 @@
+#include "copy.h"
+
+#include <ATen/ATen.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+
+#include "launcher.h"
+
+namespace torchtpu {
+namespace {
+
+// Up to this size, reading a whole buffer costs less than compiling a program to slice it.
+constexpr size_t kSmallBufferBytes = 256 << 10;
+
+bool is_plain(const at::Tensor& tensor) { return !tensor.is_conj() && !tensor.is_neg(); }
+
+ValuePtr upload(const at::Tensor& dense, const BufferType& type) {
+  PythonScope scope;
+  release_dropped();
+  check_room_for(dense.nbytes());
+  auto value = std::make_shared<Value>(dense.nbytes());
+  value->set_buffer(hold(hook("upload")(py::memoryview::from_memory(dense.const_data_ptr(), dense.nbytes()),
+                                        type.dtype, std::vector(type.shape.begin(), type.shape.end()))));
+  return value;
+}
+
+void assign(const at::Tensor& tensor, ValuePtr value, const BufferType& type) {
+  std::lock_guard lock(tape.mutex);
+  Cell& cell = cell_of(tensor);
+  cell.assign(std::move(value));
+  cell.type = type;
+}
+
+void copy_on_device(const at::Tensor& target, const at::Tensor& source) {
+  if (target.dtype() == source.dtype() && target.sizes() == source.sizes() && is_plain(target) &&
+      is_plain(source) && covers_storage(target) && covers_storage(source) &&
+      (target.strides() == source.strides() || (target.is_contiguous() && source.is_contiguous()))) {
+    std::lock_guard lock(tape.mutex);
+    Cell &to = cell_of(target), &from = cell_of(source);
+    to.assign(from.value);
+    to.type = from.type;
+    return;
+  }
+  // copy_ itself arrives here, so the recorder has it under the name of PyTorch's hook for it.
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  c10::impl::ExcludeDispatchKeyGuard keep_bits(c10::DispatchKeySet({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}));
+  at::_copy_from(source, target);
+}
+
+void copy_to_device(const at::Tensor& target, const at::Tensor& source) {
+  if (!covers_storage(target) || !is_plain(target) || source.numel() != target.numel()) {
+    at::Tensor uploaded = at::empty(source.sizes(), target.options());
+    copy_to_device(uploaded, source);
+    return copy_on_device(target, uploaded);
+  }
+  const BufferType type = BufferType::of(target);
+  const bool is_raw = type.dtype == at::kByte && type.shape.size() <= 1;
+  at::Tensor dense = source;
+  if (is_raw || !source.is_cpu() || source.dtype() != target.dtype() || source.sizes() != target.sizes() ||
+      source.strides() != target.strides() || !is_plain(source) || source._is_zerotensor()) {
+    dense = at::empty_strided(target.sizes(), target.strides(), target.options().device(at::kCPU)).copy_(source);
+  }
+  if (is_raw) {
+    auto value = std::make_shared<Value>(dense.nbytes());
+    value->staged = std::move(dense);
+    return assign(target, std::move(value), type);
+  }
+  assign(target, upload(dense, type), type);
+}
+
+// Keeps a value alive, and its buffer from being donated.
+struct Reading {
+  explicit Reading(const at::Tensor& tensor) {
+    std::lock_guard lock(tape.mutex);
+    value = cell_of(tensor).value;
+    if (value) ++value->readers;
+  }
+  ~Reading() {
+    if (value) --value->readers;
+  }
+  ValuePtr value;
+};
+
+void copy_to_host(const at::Tensor& target, const at::Tensor& source) {
+  const size_t storage_bytes = cell_of(source).nbytes;
+  if (storage_bytes > std::max(kSmallBufferBytes, 2 * source.nbytes())) {
+    return copy_to_host(target, source.clone());
+  }
+  at::native::checkInBoundsForStorage(source.sizes(), source.strides(), source.storage_offset(), source.dtype(),
+                                      source.storage());
+  const Reading reading(source);
+  if (!reading.value) return void(target.zero_());
+
+  PyRef array;  // It may alias the device's buffer, so the caller gets a copy.
+  void* bytes = reading.value->staged.defined() ? reading.value->staged.data_ptr() : nullptr;
+  if (!bytes) {
+    const PyRef buffer = buffer_of(*reading.value);
+    PythonScope scope;
+    py::buffer downloaded = hook("download")(handle(buffer));
+    bytes = downloaded.request().ptr;
+    array = hold(std::move(downloaded));
+  }
+  at::Tensor view = at::from_blob(static_cast<char*>(bytes) + source.storage_offset() * source.element_size(),
+                                  source.sizes(), source.strides(), source.options().device(at::kCPU));
+  view._set_conj(source.is_conj());
+  view._set_neg(source.is_neg());
+  target.copy_(view);
+}
+
+}  // namespace
+
+at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool /*non_blocking*/) {
+  ensure_started();
+  if (target.is_same(source) || target.is_meta()) return target;
+  TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
+  TORCH_CHECK(at::is_expandable_to(source.sizes(), target.sizes()), "copy_: a tensor of size ", source.sizes(),
+              " cannot be broadcast to the target's size ", target.sizes());
+  at::assert_no_internal_overlap(target);
+  if (target.numel() == 0) return target;
+  if (target.device().type() != kDevice.type()) copy_to_host(target, source);
+  else if (source.device().type() != kDevice.type()) copy_to_device(target, source);
+  else copy_on_device(target, source);
+  return target;
+}
+
+c10::Scalar read_scalar(const at::Tensor& tensor) {
+  ensure_started();
+  TORCH_CHECK(tensor.numel() == 1, "a Tensor with ", tensor.numel(), " elements cannot be converted to Scalar");
+  const at::Tensor host = at::empty(tensor.sizes(), tensor.options().device(at::kCPU));
+  copy_to_host(host, tensor);
+  return at::_local_scalar_dense(host);
+}
+
+void upload_staged(const at::Tensor& tensor) {
+  const Reading reading(tensor);
+  if (!reading.value || !reading.value->staged.defined()) return;
+  const at::Tensor& bytes = reading.value->staged;
+  BufferType type = BufferType::flat(at::kByte, bytes.numel());
+  if (covers_storage(tensor)) type = BufferType::of(tensor);
+  else if (bytes.numel() % tensor.element_size() == 0) {
+    type = BufferType::flat(tensor.scalar_type(), bytes.numel() / tensor.element_size());
+  }
+  ValuePtr uploaded = upload(bytes, type);
+  std::lock_guard lock(tape.mutex);
+  Cell& cell = cell_of(tensor);
+  if (cell.value != reading.value) return;
+  cell.assign(std::move(uploaded));
+  cell.type = type;
+}
+
+}  // namespace torchtpu

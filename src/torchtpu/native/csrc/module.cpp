@@ -1,0 +1,72 @@
+// The functions that Python calls.
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include "generator.h"
+#include "launcher.h"
+#include "recorder.h"
+#include "registration.h"
+
+namespace torchtpu {
+namespace {
+
+// Autograd starts its device threads once, at the first backward pass.
+struct EngineProbe : torch::autograd::Engine {
+  static bool has_started_without_device_threads() {
+    const Engine& engine = get_default_engine();
+    return engine.*&EngineProbe::thread_pool_shared_ && (engine.*&EngineProbe::device_ready_queues_).empty();
+  }
+};
+
+void run_unclaimed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  ensure_started();
+  py::gil_scoped_acquire gil;
+  call_in_python(hold(hook("run_unclaimed")), op, *stack);
+}
+
+void register_backend() {
+  register_guard();
+  register_hooks();
+  register_tensor_kernels();
+  register_autocast();
+  library("_").fallback(torch::CppFunction::makeFromBoxedFunction<run_unclaimed>());
+}
+
+void claim(const std::string& library_name, const std::vector<std::string>& names) {
+  torch::Library& claims = library(library_name);
+  for (const std::string& name : names) {
+    claims.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Recorder>()));
+  }
+}
+
+void set_mode(int mode, bool check_finite) {
+  flush();
+  settings.mode = static_cast<Mode>(mode);
+  settings.check_finite = check_finite;
+}
+
+}  // namespace
+}  // namespace torchtpu
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  using namespace torchtpu;
+  const auto define = [&](const char* name, auto& function) { module.def(name, torch::wrap_pybind_function(function)); };
+  define("is_too_late", EngineProbe::has_started_without_device_threads);
+  define("register_backend", register_backend);
+  define("claim", claim);
+  define("set_hooks", set_hooks);
+  define("ensure_started", ensure_started);
+  define("is_started", is_started);
+  define("is_in_bad_fork", is_in_bad_fork);
+  define("set_memory_size", set_memory_size);
+  define("set_mode", set_mode);
+  define("flush", torchtpu::flush);
+  define("synchronize", synchronize);
+  define("forget_executables", forget_executables);
+  module.def("default_generator", default_generator);
+  module.def("exchange_precision", [](int precision) { return settings.precision.exchange(precision); });
+  module.def("counters", [] {
+    return std::tuple(counters.ops.load(), counters.launches.load(), counters.syncs.load());
+  });
+  module.def("reset_counters", [] { counters.ops = counters.launches = counters.syncs = 0; });
+}

@@ -1,0 +1,69 @@
+#include "plan.h"
+
+namespace torchtpu {
+namespace {
+
+template <class T>
+T field(py::handle object, const char* name) {
+  return object.attr(name).cast<T>();
+}
+
+Plan::Geometry parse_geometry(py::handle object) {
+  return {field<c10::ScalarType>(object, "dtype"), field<std::vector<int64_t>>(object, "sizes"),
+          field<std::vector<int64_t>>(object, "strides")};
+}
+
+Plan::Leaf parse_leaf(py::handle leaf) {
+  if (leaf.is_none()) return {-1, at::Tensor()};
+  if (py::isinstance<py::int_>(leaf)) return {-1, leaf.cast<int64_t>()};
+  return {field<int>(leaf, "tensor"), {}};
+}
+
+}  // namespace
+
+View::View(py::handle view)
+    : object(hold(view.attr("access"))),
+      digest(field<int64_t>(handle(object), "digest")),
+      starts(field<std::vector<uint32_t>>(view, "starts")) {}
+
+Plan::Plan(py::handle plan) {
+  if (PyCallable_Check(plan.ptr())) {
+    redirect = hold(py::reinterpret_borrow<py::object>(plan));
+    return;
+  }
+  if (py::isinstance<py::dict>(plan)) {
+    for (auto [tensor, geometry] : plan.cast<py::dict>()) {
+      resizes.emplace_back(tensor.cast<int>(), parse_geometry(geometry));
+    }
+    return;
+  }
+  for (py::handle geometry : plan.attr("created")) created.push_back(parse_geometry(geometry));
+  for (py::handle item : plan.attr("returns")) {
+    Return& result = returns.emplace_back(Return{py::isinstance<py::list>(item), {}});
+    if (!result.is_list) result.leaves.push_back(parse_leaf(item));
+    else for (py::handle leaf : item) result.leaves.push_back(parse_leaf(leaf));
+  }
+
+  if (plan.attr("step").is_none()) return;
+  this->step = hold(plan.attr("step"));
+  const py::handle step = handle(this->step);
+  digest = field<int64_t>(step, "digest");
+  has_checks = py::len(step.attr("checks")) > 0;
+  runs_alone = field<bool>(step, "runs_alone");
+  draws = field<int>(step, "draws");
+  inputs = field<std::vector<int>>(plan, "inputs");
+  for (py::handle number : plan.attr("numbers")) {
+    numbers.push_back({field<c10::ScalarType>(number, "packed_as"), field<double>(number, "lowest"),
+                       field<double>(number, "highest")});
+  }
+  const auto tensors = field<std::vector<int>>(plan, "outputs");
+  const auto overwritten = field<std::vector<int>>(step, "overwritten_inputs");
+  for (py::handle type : step.attr("output_types")) {
+    const auto shape = field<std::vector<int64_t>>(type, "shape");
+    outputs.push_back({tensors[outputs.size()],
+                       {field<c10::ScalarType>(type, "dtype"), {shape.begin(), shape.end()}},
+                       overwritten[outputs.size()]});
+  }
+}
+
+}  // namespace torchtpu

@@ -1,0 +1,60 @@
+// What Python's planner decided for one op signature; see eager/plan.py for the fields.
+#pragma once
+
+#include "storage.h"
+
+namespace torchtpu {
+
+// How a tensor lies in its buffer. Views that differ only in `starts` share a digest.
+struct View {
+  explicit View(py::handle object);
+
+  PyRef object;
+  int64_t digest;
+  std::vector<uint32_t> starts;
+};
+
+struct Plan {
+  explicit Plan(py::handle object);
+
+  struct Geometry {
+    c10::ScalarType dtype;
+    std::vector<int64_t> sizes, strides;
+  };
+  // Tensors are numbered: device arguments first, then the tensors that the op creates.
+  struct Output {
+    int tensor;
+    BufferType type;
+    int overwritten_input;
+  };
+  struct Number {
+    c10::ScalarType packed_as;
+    double lowest, highest;
+  };
+  // A tensor's number, or -1 for the constant.
+  struct Leaf {
+    int tensor;
+    c10::IValue constant;
+  };
+  struct Return {
+    bool is_list;
+    std::vector<Leaf> leaves;
+  };
+
+  // Set when a Python function runs the op in place of a node.
+  PyRef redirect;
+  // When not empty, these `out=` arguments are resized and the op is looked up again.
+  std::vector<std::pair<int, Geometry>> resizes;
+
+  PyRef step;
+  int64_t digest = 0;
+  bool has_checks = false, runs_alone = false;
+  int draws = 0;
+  std::vector<int> inputs;
+  std::vector<Number> numbers;
+  std::vector<Geometry> created;
+  std::vector<Output> outputs;
+  std::vector<Return> returns;
+};
+
+}  // namespace torchtpu

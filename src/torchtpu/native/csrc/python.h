@@ -1,0 +1,59 @@
+// The only ways from C++ into Python.
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <memory>
+
+namespace torchtpu {
+
+// A Python reference that may be dropped on any thread and under any lock.
+using PyRef = std::shared_ptr<PyObject>;
+
+PyRef hold(py::object object);
+inline py::handle handle(const PyRef& reference) { return reference.get(); }
+
+// Frees what dropped references held. Needs the GIL, and may run finalizers.
+void release_dropped();
+
+// Functions that Python supplies by name. Both need the GIL.
+void set_hooks(py::dict hooks);
+py::object hook(const char* name);
+
+// Starts the runtime on first use, and refuses a forked child.
+void ensure_started();
+bool is_started();
+bool is_in_bad_fork();
+
+// Takes the GIL and hides the backend's own Python from Dynamo.
+class PythonScope {
+ public:
+  PythonScope();
+  ~PythonScope();
+
+ private:
+  py::gil_scoped_acquire gil_;
+  py::object frame_evaluator_;
+};
+
+// Also sets aside the caller's modes, autocast, transforms and profiler.
+class PlanningScope : PythonScope {
+ public:
+  PlanningScope();
+
+ private:
+  at::ThreadLocalStateGuard state_;
+};
+
+py::object python_operator(const c10::OperatorHandle& op);
+py::list python_arguments(const c10::FunctionSchema& schema, const torch::jit::Stack& stack);
+
+// Replaces the op's arguments on the stack with the results of function(op, arguments).
+void call_in_python(const PyRef& function, const c10::OperatorHandle& op, torch::jit::Stack& stack);
+
+// Raises a new copy, so that a stored error collects no tracebacks.
+[[noreturn]] void raise_copy(const PyRef& error);
+
+}  // namespace torchtpu

@@ -1,0 +1,340 @@
+#include "recorder.h"
+
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/native/Resize.h>
+
+#include <bit>
+
+#include "copy.h"
+#include "generator.h"
+#include "launcher.h"
+
+namespace torchtpu {
+namespace {
+
+constexpr size_t kViewsPerGeneration = 4096, kPlansPerGeneration = 1024;
+
+// Both are guarded by the tape's mutex.
+auto& view_cache = immortal<Cache<View>>(kViewsPerGeneration);
+auto& plan_cache = immortal<Cache<std::shared_ptr<const Plan>>>(kPlansPerGeneration);
+
+enum Tag : int64_t { kNone, kInt, kDouble, kBool, kComplex, kText, kList, kOperand, kOnDevice, kOnHost };
+
+int matmul_precision() {
+  if (settings.precision >= 0) return settings.precision;
+  switch (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL)) {
+    case at::Float32Precision::BF16: return 0;
+    case at::Float32Precision::TF32: return 1;
+    default: return 2;
+  }
+}
+
+c10::Scalar read_number(const at::Tensor& tensor) {
+  if (tensor.is_neg() || tensor._is_zerotensor()) return tensor.item();
+  if (tensor.scalar_type() == at::kDouble) return *tensor.const_data_ptr<double>();
+  if (tensor.scalar_type() == at::kLong) return *tensor.const_data_ptr<int64_t>();
+  return tensor.item();
+}
+
+// One call's arguments, sorted into device tensors, operands and the key for all the rest.
+struct Call {
+  Call(const void* op, c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<Recorder::Parameter> parameters)
+      : key{reinterpret_cast<int64_t>(op), static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
+            precision, check_finite} {
+    for (size_t i = 0; i < arguments.size(); ++i) add(arguments[i], parameters[i]);
+  }
+
+  void add(const c10::IValue& value, const Recorder::Parameter& parameter) {
+    if (value.isList()) {
+      key.append({kList, static_cast<int64_t>(value.toListRef().size())});
+      for (const c10::IValue& item : value.toListRef()) add(item, parameter);
+      return;
+    }
+    if (value.isTensor()) add_tensor(value.toTensor(), parameter);
+    else if (value.isScalar()) add_number(value.toScalar(), parameter);
+    else if (value.isGenerator()) generator = value.toGenerator(), key.push_back(kNone);
+    else if (value.isString()) add_text(value.toStringView());
+    else if (value.isDevice()) add_device(value.toDevice());
+    else if (value.isNone()) key.push_back(kNone);
+    else TORCH_CHECK(false, "tpu cannot record an argument of type ", value.tagKind());
+    ++leaves;
+  }
+
+  void add_tensor(const at::Tensor& tensor, const Recorder::Parameter& parameter) {
+    if (!tensor.defined()) return key.push_back(kNone);
+    if (tensor.device().type() == kDevice.type()) {
+      key.push_back(kOnDevice);
+      return tensors.push_back(&tensor);
+    }
+    const bool is_wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    key.append({kOnHost, static_cast<int64_t>(tensor.device().type()),
+                static_cast<int64_t>(tensor.scalar_type()), tensor.dim(), is_wrapped});
+    if (!tensor.is_cpu() || tensor.dim() > 0) return;
+    static const Recorder::Parameter always_operand{true, {}};
+    add_number(read_number(tensor), is_wrapped ? parameter : always_operand);
+  }
+
+  void add_number(const c10::Scalar& number, const Recorder::Parameter& parameter) {
+    const bool is_real = number.isFloatingPoint() || number.type() == at::kLong;
+    if (is_real && parameter.is_operand && !std::ranges::count(parameter.special_values, number.toDouble())) {
+      key.append({kOperand, number.isFloatingPoint()});
+      numbers.push_back(number);
+      operand_leaves.push_back(leaves);
+    } else if (number.isBoolean()) {
+      key.append({kBool, number.toBool()});
+    } else if (number.isIntegral(false)) {
+      const bool is_huge = number.type() != at::kLong;
+      key.append({kInt, is_huge, is_huge ? static_cast<int64_t>(number.toUInt64()) : number.toLong()});
+    } else {
+      const auto parts = number.toComplexDouble();
+      key.append({number.isComplex() ? kComplex : kDouble, std::bit_cast<int64_t>(parts.real()),
+                  std::bit_cast<int64_t>(parts.imag())});
+    }
+  }
+
+  void add_text(std::string_view text) {
+    key.append({kText, static_cast<int64_t>(text.size())});
+    key.append(text.begin(), text.end());
+  }
+
+  void add_device(c10::Device device) {
+    check_device(device);
+    key.append({kInt, static_cast<int64_t>(device.type())});
+  }
+
+  const int precision = matmul_precision();
+  const bool check_finite = settings.check_finite;
+  Key key;
+  c10::SmallVector<const at::Tensor*, 8> tensors;
+  c10::SmallVector<c10::Scalar, 2> numbers;
+  c10::SmallVector<int, 2> operand_leaves;
+  std::optional<at::Generator> generator;
+  int leaves = 0;
+};
+
+// What a call's device tensors hold right now. Valid while the tape's mutex is held.
+struct Operands {
+  explicit Operands(const Call& call) : key(call.key) {
+    std::unordered_map<const Cell*, int> first_use;  // Only long tensor lists need it.
+    for (const at::Tensor* tensor : call.tensors) {
+      Cell& cell = cell_of(*tensor);
+      const int index = cells.size();
+      cells.push_back(&cell);
+      const int first = call.tensors.size() > 16 ? first_use.try_emplace(&cell, index).first->second
+                                                 : std::ranges::find(cells, &cell) - cells.begin();
+      aliases.push_back(first);
+      if (cell.value && cell.value->staged.defined()) {
+        staged = tensor;
+        return;
+      }
+      Key geometry = view_key(*tensor, cell);
+      views.push_back(view_cache.find(geometry));
+      if (!views.back()) unseen.push_back(std::move(geometry));
+      else key.append({views.back()->digest, first, tensor->storage_offset() - call.tensors[first]->storage_offset()});
+    }
+  }
+
+  // eager/planner.py's `describe_view` reads these words.
+  static Key view_key(const at::Tensor& tensor, const Cell& cell) {
+    Key key{cell.value == nullptr, static_cast<int64_t>(cell.type.dtype), static_cast<int64_t>(tensor.scalar_type()),
+            tensor.is_conj(), tensor.is_neg(), tensor.storage_offset(), tensor.dim()};
+    key.append(tensor.sizes().begin(), tensor.sizes().end());
+    key.append(tensor.strides().begin(), tensor.strides().end());
+    key.append(cell.type.shape.begin(), cell.type.shape.end());
+    return key;
+  }
+
+  Key key;
+  c10::SmallVector<Cell*, 8> cells;
+  c10::SmallVector<const View*, 8> views;
+  c10::SmallVector<int, 8> aliases;
+  std::vector<Key> unseen;
+  const at::Tensor* staged = nullptr;
+};
+
+void learn_views(const std::vector<Key>& unseen) {
+  std::vector<View> views;
+  {
+    PlanningScope scope;
+    for (const Key& key : unseen) {
+      py::list words;
+      for (size_t i = 0; i < key.size(); ++i) {
+        const bool is_dtype = i == 1 || i == 2;
+        words.append(is_dtype ? py::cast(static_cast<c10::ScalarType>(key[i])) : py::cast(key[i]));
+      }
+      views.emplace_back(hook("describe_view")(*words));
+    }
+  }
+  std::lock_guard lock(tape.mutex);
+  view_cache.make_room();
+  for (size_t i = 0; i < views.size(); ++i) view_cache.insert(unseen[i], std::move(views[i]));
+}
+
+void learn_plan(const c10::OperatorHandle& op, const torch::jit::Stack& stack, const Call& call,
+                const Operands& operands, std::unique_lock<std::mutex>& lock) {
+  std::vector<PyRef> accesses;
+  for (const View* view : operands.views) accesses.push_back(view->object);
+  lock.unlock();
+  std::shared_ptr<const Plan> plan;
+  {
+    PlanningScope scope;
+    py::list views;
+    for (size_t i = 0; i < accesses.size(); ++i) views.append(py::make_tuple(handle(accesses[i]), operands.aliases[i]));
+    plan = std::make_shared<Plan>(hook("make_plan")(
+        python_operator(op), python_arguments(op.schema(), stack), views,
+        std::vector<int>(call.operand_leaves.begin(), call.operand_leaves.end()), call.precision, call.check_finite));
+  }
+  lock.lock();
+  plan_cache.make_room();
+  plan_cache.insert(operands.key, std::move(plan));
+}
+
+void append_wide(Scalars& scalars, uint64_t number) {
+  scalars.words.append({static_cast<uint32_t>(number), static_cast<uint32_t>(number >> 32)});
+}
+
+Scalars pack_scalars(const c10::OperatorHandle& op, const Plan& plan, const Call& call, const Operands& operands) {
+  Scalars scalars;
+  for (const View* view : operands.views) scalars.words.append(view->starts.begin(), view->starts.end());
+  for (size_t i = 0; i < plan.numbers.size(); ++i) {
+    const auto [packed_as, lowest, highest] = plan.numbers[i];
+    const double number = call.numbers[i].toDouble();
+    TORCH_CHECK((number >= lowest && number <= highest) || (packed_as != at::kLong && !std::isfinite(number)),
+                op.schema().name(), ": value ", number,
+                " cannot be converted to the tensor's type without overflow");
+    if (packed_as == at::kDouble) scalars.doubles.push_back(number);
+    else if (packed_as == at::kFloat) scalars.words.push_back(std::bit_cast<uint32_t>(static_cast<float>(number)));
+    else append_wide(scalars, call.numbers[i].toLong());
+  }
+  if (plan.draws > 0) {
+    const auto [seed, offset] = reserve_draws(call.generator, plan.draws);
+    append_wide(scalars, seed);
+    append_wide(scalars, offset);
+  }
+  return scalars;
+}
+
+// Returns whether a segment is now due.
+bool append_node(std::shared_ptr<const Plan> plan, Scalars scalars, c10::ArrayRef<Cell*> cells) {
+  Node node;
+  node.scalars = std::move(scalars);
+  for (int tensor : plan->inputs) node.inputs.push_back(cells[tensor]->value);
+  // Count the reads first, so that a replaced buffer is seen to be held by the tape.
+  for (const ValuePtr& input : node.inputs) ++input->readers;
+  for (const Plan::Output& output : plan->outputs) {
+    Cell& cell = *cells[output.tensor];
+    const ValuePtr& value = node.outputs.emplace_back(std::make_shared<Value>(cell.nbytes));
+    if (cell.value && settings.mode != Mode::Fused && cell.type == output.type) {
+      node.replaced.emplace_back(cell.value, value);
+    }
+    cell.assign(value);
+    cell.type = output.type;
+  }
+  node.plan = std::move(plan);
+  return tape.append(std::move(node));
+}
+
+void replace_arguments(const Plan& plan, const Call& call, c10::ArrayRef<at::Tensor> created,
+                       size_t argument_count, torch::jit::Stack& stack) {
+  const auto resolve = [&](const Plan::Leaf& leaf) -> c10::IValue {
+    if (leaf.tensor < 0) return leaf.constant;
+    const size_t index = leaf.tensor;
+    return index < call.tensors.size() ? *call.tensors[index] : created[index - call.tensors.size()];
+  };
+  c10::SmallVector<c10::IValue, 4> results;
+  for (const Plan::Return& result : plan.returns) {
+    if (!result.is_list) {
+      results.push_back(resolve(result.leaves[0]));
+      continue;
+    }
+    c10::List<at::Tensor> tensors;
+    for (const Plan::Leaf& leaf : result.leaves) tensors.push_back(resolve(leaf).toTensor());
+    results.emplace_back(std::move(tensors));
+  }
+  torch::jit::drop(stack, argument_count);
+  for (c10::IValue& result : results) stack.push_back(std::move(result));
+}
+
+// PyTorch bumps versions above the backend, except for tensors in a list.
+void bump_versions_in_lists(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+    if (!alias || !alias->isWrite() || !arguments[i].isTensorList()) continue;
+    for (const c10::IValue& item : arguments[i].toListRef()) {
+      if (!item.toTensor().is_inference()) item.toTensor().unsafeGetTensorImpl()->bump_version();
+    }
+  }
+}
+
+void resize_outputs(const Plan& plan, const Call& call) {
+  for (const auto& [index, geometry] : plan.resizes) {
+    const at::Tensor& out = *call.tensors[index];
+    at::native::resize_output(out, geometry.sizes);
+    out.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides);
+  }
+}
+
+}  // namespace
+
+void Recorder::describe(const c10::OperatorHandle& op) {
+  PlanningScope scope;
+  std::vector<Parameter> parameters;
+  for (py::handle special_values : hook("describe_parameters")(python_operator(op))) {
+    if (special_values.is_none()) parameters.push_back({false, {}});
+    else parameters.push_back({true, special_values.cast<std::vector<double>>()});
+  }
+  if (described_) return;  // The GIL orders this with another thread's first call.
+  parameters_ = std::move(parameters);
+  described_ = true;
+}
+
+void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+  ensure_started();
+  if (!described_) describe(op);
+  const auto arguments = torch::jit::last(*stack, parameters_.size());
+  const Call call(this, arguments, parameters_);
+
+  // Whatever needs Python happens without the mutex, after which the cells are read again.
+  for (;;) {
+    std::unique_lock lock(tape.mutex);
+    Operands operands(call);
+    if (operands.staged || !operands.unseen.empty()) {
+      lock.unlock();
+      operands.staged ? upload_staged(*operands.staged) : learn_views(operands.unseen);
+      continue;
+    }
+    const auto* found = plan_cache.find(operands.key);
+    if (!found) {
+      learn_plan(op, *stack, call, operands, lock);
+      continue;
+    }
+    const std::shared_ptr<const Plan> plan = *found;
+    if (plan->redirect) {
+      lock.unlock();
+      return call_in_python(plan->redirect, op, *stack);
+    }
+    if (!plan->resizes.empty()) {
+      lock.unlock();
+      resize_outputs(*plan, call);
+      continue;
+    }
+
+    c10::SmallVector<at::Tensor, 2> created;
+    for (const auto& [dtype, sizes, strides] : plan->created) {
+      created.push_back(at::detail::empty_strided_generic(
+          sizes, strides, device_allocator(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype));
+      operands.cells.push_back(&cell_of(created.back()));
+    }
+    const bool is_due =
+        plan->step && append_node(plan, pack_scalars(op, *plan, call, operands), operands.cells);
+    lock.unlock();
+
+    ++counters.ops;
+    bump_versions_in_lists(op.schema(), arguments);
+    if (is_due) launch_due();
+    return replace_arguments(*plan, call, created, arguments.size(), *stack);
+  }
+}
+
+}  // namespace torchtpu

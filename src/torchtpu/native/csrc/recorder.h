@@ -1,0 +1,27 @@
+// The kernel of every claimed op: it looks up a plan, allocates results and appends a node.
+#pragma once
+
+#include <torch/library.h>
+
+#include "tape.h"
+
+namespace torchtpu {
+
+class Recorder final : public c10::OperatorKernel {
+ public:
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack);
+
+  // Whether an argument's numbers are passed at run time, and the values that are not.
+  struct Parameter {
+    bool is_operand;
+    std::vector<double> special_values;
+  };
+
+ private:
+  void describe(const c10::OperatorHandle& op);
+
+  std::atomic<bool> described_ = false;
+  std::vector<Parameter> parameters_;
+};
+
+}  // namespace torchtpu

@@ -1,0 +1,68 @@
+#include "segment.h"
+
+namespace torchtpu {
+
+Segment::Segment(c10::ArrayRef<Node*> segment_nodes) : nodes(segment_nodes) {
+  static uint64_t segments = 0;
+  const uint64_t serial = ++segments;
+  const auto number = [&](Value& value, int slot) {
+    value.segment = serial;
+    value.slot = slot;
+    value.reads_in_segment = 0;
+  };
+  const auto is_held_outside = [](const Value& value) {
+    return value.cells > 0 || value.readers > value.reads_in_segment;
+  };
+
+  std::lock_guard lock(tape.mutex);
+  for (const Node* node : nodes) {
+    key.push_back(node->plan->digest);
+    has_checks |= node->plan->has_checks;
+    for (const ValuePtr& input : node->inputs) {
+      if (input->segment != serial) {
+        inputs.push_back(input.get());
+        number(*input, -static_cast<int>(inputs.size()));
+      }
+      ++input->reads_in_segment;
+      key.push_back(input->slot);
+    }
+    for (const ValuePtr& output : node->outputs) {
+      number(*output, produced.size());
+      produced.push_back(output.get());
+    }
+  }
+
+  for (const Value* value : produced) {
+    if (is_held_outside(*value)) live.push_back(value->slot);
+  }
+  if (nodes.size() == 1 && !live.empty()) {  // One program for an op, whichever results are kept.
+    live.resize(produced.size());
+    std::iota(live.begin(), live.end(), 0);
+  }
+  for (const Node* node : nodes) {
+    for (const Plan::Output& output : node->plan->outputs) {
+      if (output.overwritten_input < 0) continue;
+      const Value& input = *node->inputs[output.overwritten_input];
+      if (input.slot < 0 && !is_held_outside(input)) donatable.push_back(-1 - input.slot);
+    }
+  }
+
+  key.append(live.begin(), live.end());
+  key.append(donatable.begin(), donatable.end());
+  key.append({static_cast<int64_t>(live.size()), static_cast<int64_t>(donatable.size())});
+}
+
+py::tuple Segment::describe() const {
+  // The key has the wiring as it was: a finalizer may have renumbered the values since.
+  const int64_t* word = key.data();
+  py::list calls;
+  for (const Node* node : nodes) {
+    const int64_t* first = word + 1;
+    word = first + node->inputs.size();
+    calls.append(py::make_tuple(handle(node->plan->step), std::vector<int64_t>(first, word)));
+  }
+  return py::make_tuple(calls, std::vector<int>(live.begin(), live.end()),
+                        std::vector<int>(donatable.begin(), donatable.end()), tape.epoch());
+}
+
+}  // namespace torchtpu

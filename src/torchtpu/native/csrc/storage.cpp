@@ -1,0 +1,194 @@
+#include "storage.h"
+
+#include <c10/util/Exception.h>
+
+#include <map>
+
+#include "cache.h"
+
+namespace torchtpu {
+namespace {
+
+// No process maps this range, so dereferencing a data_ptr() faults.
+constexpr uintptr_t kFirstAddress = uintptr_t{1} << 54, kEndAddress = uintptr_t{1} << 55;
+constexpr size_t kAlignment = 512;
+
+using c10::CachingAllocator::Stat;
+
+struct Memory {
+  std::mutex mutex;
+  std::map<uintptr_t, Cell*> cells;
+  uintptr_t next_address = kFirstAddress;
+  Stat storages, storage_bytes, buffer_bytes;
+  size_t total = 0, limit = 0;
+  int64_t refusals = 0;
+};
+auto& memory = immortal<Memory>();
+
+size_t address_span(size_t nbytes) { return (nbytes / kAlignment + 1) * kAlignment; }
+
+// Addresses only rise until the range is used up; then the gaps between live cells are reused.
+uintptr_t take_address(size_t nbytes) {
+  const size_t span = address_span(nbytes);
+  for (;;) {
+    if (memory.next_address + span > kEndAddress) memory.next_address = kFirstAddress;
+    auto above = memory.cells.lower_bound(memory.next_address);
+    if (above == memory.cells.end() || memory.next_address + span <= above->first) {
+      return std::exchange(memory.next_address, memory.next_address + span);
+    }
+    memory.next_address = above->first + address_span(above->second->nbytes);
+  }
+}
+
+void refuse_unless_room(size_t nbytes, size_t used) {
+  if (used + nbytes <= memory.limit) return;
+  ++memory.refusals;
+  using c10::CachingAllocator::format_size;
+  TORCH_CHECK_WITH(OutOfMemoryError, false, "tpu is out of memory. Tried to allocate ",
+                   format_size(nbytes), " with ", format_size(memory.buffer_bytes.current), " of ",
+                   format_size(memory.limit), " in use. Free some tensors or use a smaller batch.");
+}
+
+void delete_cell(void* context) {
+  if (is_in_bad_fork()) return;
+  std::unique_ptr<Cell> cell(static_cast<Cell*>(context));
+  if (cell->nbytes == 0) return;
+  std::lock_guard lock(memory.mutex);
+  memory.cells.erase(cell->address);
+  memory.storages.decrease(1);
+  memory.storage_bytes.decrease(cell->nbytes);
+}
+
+struct Allocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t nbytes) override {
+    ensure_started();
+    auto cell = std::make_unique<Cell>();
+    cell->nbytes = nbytes;
+    cell->type = BufferType::flat(c10::ScalarType::Byte, nbytes);
+    if (nbytes > 0) {
+      std::lock_guard lock(memory.mutex);
+      refuse_unless_room(nbytes, 0);  // Fusion may never give the storage a buffer.
+      cell->address = take_address(nbytes);
+      memory.cells.emplace_hint(memory.cells.end(), cell->address, cell.get());
+      memory.storages.increase(1);
+      memory.storage_bytes.increase(nbytes);
+    }
+    void* address = reinterpret_cast<void*>(cell->address);
+    return {address, cell.release(), delete_cell, kDevice};
+  }
+
+  void copy_data(void*, const void*, size_t) const override {
+    TORCH_CHECK(false, "tpu memory cannot be copied by address. Use Tensor.clone().");
+  }
+
+  bool initialized() override { return is_started(); }
+
+  void emptyCache(c10::MempoolId_t) override {
+    py::gil_scoped_acquire gil;
+    release_dropped();
+  }
+
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+    check_device({kDevice.type(), index});
+    std::lock_guard lock(memory.mutex);
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocation[0] = stats.active[0] = memory.storages;
+    stats.allocated_bytes[0] = stats.requested_bytes[0] = memory.storage_bytes;
+    stats.active_bytes[0] = memory.buffer_bytes;
+    Stat& reserved = stats.reserved_bytes[0] = memory.buffer_bytes;
+    reserved.current = std::max(reserved.current, memory.storage_bytes.current);
+    reserved.peak = std::max(reserved.peak, memory.storage_bytes.peak);
+    stats.num_ooms = memory.refusals;
+    return stats;
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex) override { reset(&Stat::reset_accumulated); }
+  void resetPeakStats(c10::DeviceIndex) override { reset(&Stat::reset_peak); }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+    ensure_started();
+    const size_t reserved = getDeviceStats(index).reserved_bytes[0].current;
+    return {memory.total - std::min(memory.total, reserved), memory.total};
+  }
+
+  static void reset(void (Stat::*method)()) {
+    std::lock_guard lock(memory.mutex);
+    for (Stat* stat : {&memory.storages, &memory.storage_bytes, &memory.buffer_bytes}) (stat->*method)();
+  }
+};
+
+}  // namespace
+
+void check_device(c10::Device device) {
+  TORCH_CHECK(device.index() <= 0, "Invalid device index: ", device,
+              " does not exist. Each process drives one chip, so use 'tpu' or 'tpu:0'.");
+}
+
+BufferType BufferType::of(const at::Tensor& dense) {
+  c10::SmallVector<std::pair<int64_t, int64_t>, 5> dimensions;
+  for (int64_t i = 0; i < dense.dim(); ++i) {
+    if (dense.sizes()[i] != 1) dimensions.emplace_back(dense.strides()[i], dense.sizes()[i]);
+  }
+  std::sort(dimensions.rbegin(), dimensions.rend());
+  BufferType type{dense.scalar_type(), {}};
+  for (auto [stride, size] : dimensions) type.shape.push_back(size);
+  return type;
+}
+
+BufferType BufferType::flat(c10::ScalarType dtype, int64_t length) {
+  return length == 1 ? BufferType{dtype, {}} : BufferType{dtype, {length}};
+}
+
+bool covers_storage(const at::Tensor& tensor) {
+  return tensor.storage_offset() == 0 && tensor.nbytes() == cell_of(tensor).nbytes &&
+         tensor.is_non_overlapping_and_dense();
+}
+
+void Value::set_buffer(PyRef array) {
+  const bool had_buffer = on_device.exchange(array != nullptr);
+  buffer = std::move(array);
+  if (had_buffer == on_device) return;
+  std::lock_guard lock(memory.mutex);
+  had_buffer ? memory.buffer_bytes.decrease(nbytes) : memory.buffer_bytes.increase(nbytes);
+}
+
+void Cell::assign(ValuePtr next) {
+  if (next) ++next->cells;
+  if (value && --value->cells == 0 && value->readers > 0 && value->on_device) {
+    stranded_bytes += value->nbytes;
+  }
+  value = std::move(next);
+}
+
+Cell& cell_of(const c10::Storage& storage) {
+  const c10::DataPtr& pointer = storage.data_ptr();
+  if (auto* cell = pointer.cast_context<Cell>(delete_cell)) return *cell;
+  // Serialization wraps our address in a storage of its own.
+  static auto& empty = immortal<Cell>();
+  if (storage.nbytes() == 0) return empty;
+  std::lock_guard lock(memory.mutex);
+  auto found = memory.cells.find(reinterpret_cast<uintptr_t>(pointer.get()));
+  TORCH_CHECK(found != memory.cells.end(), "This tpu storage was made from a raw address, which ",
+              "names no tpu memory. Use a view of the tensor that owns the data.");
+  return *found->second;
+}
+
+c10::DeviceAllocator* device_allocator() {
+  static auto& allocator = immortal<Allocator>();
+  return &allocator;
+}
+
+void set_memory_size(size_t total, size_t limit) {
+  std::lock_guard lock(memory.mutex);
+  memory.total = total;
+  memory.limit = limit;
+}
+
+void check_room_for(size_t nbytes) {
+  std::lock_guard lock(memory.mutex);
+  refuse_unless_room(nbytes, memory.buffer_bytes.current);
+}
+
+}  // namespace torchtpu

@@ -1,0 +1,74 @@
+// A storage holds a cell, and a cell points to a value. Writes repoint the cell, so ops
+// recorded earlier keep reading the value they saw.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include "python.h"
+
+namespace torchtpu {
+
+inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
+
+void check_device(c10::Device device);
+
+// The array behind a storage: its dimensions in memory order, without those of size 1.
+struct BufferType {
+  c10::ScalarType dtype = c10::ScalarType::Byte;
+  c10::SmallVector<int64_t, 5> shape;
+
+  bool operator==(const BufferType&) const = default;
+
+  static BufferType of(const at::Tensor& dense);
+  static BufferType flat(c10::ScalarType dtype, int64_t length);
+};
+
+// Whether each byte of the storage belongs to exactly one element of the tensor.
+bool covers_storage(const at::Tensor& tensor);
+
+// Pending until it gets a buffer or an error. Both change only under the launch lock.
+struct Value {
+  explicit Value(size_t nbytes) : nbytes(nbytes) {}
+  ~Value() { set_buffer(nullptr); }
+
+  void set_buffer(PyRef array);
+
+  const size_t nbytes;
+  PyRef buffer, error;
+  // Raw bytes wait on the host until an op shows what type they have.
+  at::Tensor staged;
+  std::atomic<bool> on_device = false;
+  std::atomic<int> cells = 0, readers = 0;
+
+  // The launcher's scratch space for numbering a segment.
+  uint64_t segment = 0;
+  int slot = 0, reads_in_segment = 0;
+};
+using ValuePtr = std::shared_ptr<Value>;
+
+// Changes only under the tape's mutex. With no value it is blank, and reads as zeros.
+struct Cell {
+  ~Cell() { assign(nullptr); }
+
+  void assign(ValuePtr next);
+
+  ValuePtr value;
+  BufferType type;
+  uintptr_t address = 0;
+  size_t nbytes = 0;
+};
+
+Cell& cell_of(const c10::Storage& storage);
+inline Cell& cell_of(const at::Tensor& tensor) { return cell_of(tensor.storage()); }
+
+c10::DeviceAllocator* device_allocator();
+
+// Bytes of buffers that only the tape keeps alive.
+inline std::atomic<size_t> stranded_bytes;
+
+void set_memory_size(size_t total, size_t limit);
+// Throws OutOfMemoryError unless the device has room for this much more.
+void check_room_for(size_t nbytes);
+
+}  // namespace torchtpu

@@ -1,0 +1,82 @@
+// Recorded ops that have not been launched, and where they are cut into segments.
+#pragma once
+
+#include <array>
+#include <deque>
+
+#include "cache.h"
+#include "plan.h"
+
+namespace torchtpu {
+
+enum class Mode { Debug, Strict, Fused };
+
+struct Settings {
+  std::atomic<Mode> mode = Mode::Strict;
+  std::atomic<bool> check_finite = false;
+  // Overrides PyTorch's float32 matmul precision unless it is negative.
+  std::atomic<int> precision = -1;
+};
+inline Settings settings;
+
+struct Counters {
+  std::atomic<int64_t> ops, launches, syncs;
+};
+inline Counters counters;
+
+// The values of a program's scalar operands. TPUs cannot rebuild a double from two words.
+struct Scalars {
+  c10::SmallVector<uint32_t, 6> words;
+  c10::SmallVector<double, 1> doubles;
+};
+
+struct Node {
+  std::shared_ptr<const Plan> plan;
+  c10::SmallVector<ValuePtr, 4> inputs;
+  c10::SmallVector<ValuePtr, 2> outputs;
+  // Outside Fused, what each output replaced, so that a failed op leaves its targets as they were.
+  std::vector<std::pair<ValuePtr, ValuePtr>> replaced;
+  Scalars scalars;
+  uint64_t context = 0;
+};
+
+// Never call Python or take the GIL while holding `mutex`. It also guards every cell.
+class Tape {
+ public:
+  std::mutex mutex;
+
+  // Takes over the node's reads of its inputs. Returns whether a segment is now due.
+  bool append(Node node);
+  // Ends the last segment, and makes every segment due.
+  void cut();
+  // The first segment's nodes if it is due, or none. They stay on the tape until pop().
+  c10::SmallVector<Node*, 1> due_segment();
+  void pop(size_t count);
+
+  // Rises at each pop().
+  uint64_t launched() const { return launched_; }
+  // Rises at each cut() that ends some work: in a loop, at least once an iteration.
+  uint64_t epoch() const { return epoch_; }
+
+ private:
+  static constexpr size_t kWindow = 4;
+
+  void cut_at_repeats();
+  void end_segment(size_t count);
+  bool first_segment_is_due() const;
+
+  std::deque<Node> nodes_;
+  // Counts of nodes: in ended segments, and in those that are due whatever follows them.
+  size_t ended_ = 0, forced_ = 0;
+  std::deque<size_t> segment_lengths_;
+  std::atomic<uint64_t> launched_ = 0, epoch_ = 0;
+  bool in_backward_ = false;
+
+  std::array<uint64_t, kWindow> window_{};
+  std::unordered_map<uint64_t, size_t> first_position_;
+  Cache<bool> anchors_{1024};
+};
+
+inline auto& tape = immortal<Tape>();
+
+}  // namespace torchtpu

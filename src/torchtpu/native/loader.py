@@ -1,0 +1,121 @@
+"""Builds the core once for each torch version, Python ABI and source hash, and loads it."""
+
+import fcntl
+import functools
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import ninja
+import torch
+
+from torchtpu.native.folders import build_folder
+
+_NAME = "torchtpu_core"
+_SOURCES = Path(__file__).parent / "csrc"
+_SCRATCH_PREFIX = "building-"
+_LOG_LINES_SHOWN = 30
+
+# A process of its own, since we may be in the middle of `import torch`.
+_BUILD_SCRIPT = f"""
+import sys
+from torch.utils.cpp_extension import load
+load("{_NAME}", [sys.argv[1] + "/core.cpp"], extra_include_paths=[sys.argv[2]],
+     extra_cflags=["-O2", "-g0", "-std=c++20", "-fvisibility=hidden"], build_directory=sys.argv[1])
+"""
+
+
+def compiler() -> str:
+    return os.environ.get("CXX", "c++")
+
+
+def library_path() -> Path:
+    digest = hashlib.sha256(f"{_BUILD_SCRIPT}{torch.version.git_version}".encode())
+    for source in sorted(_SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    abi = sysconfig.get_config_var("SOABI")
+    return build_folder() / f"{torch.__version__}-{abi}-{digest.hexdigest()[:16]}.so"
+
+
+def build() -> Path:
+    """Return the built library's path, building it first unless some process has."""
+    library = library_path()
+    if library.exists():
+        return library
+    if not shutil.which(compiler().split()[0]):
+        raise RuntimeError(
+            f"torchtpu needs a C++ compiler to build its core once, but found no {compiler()!r}. "
+            "Install one (on Debian or Ubuntu: apt install g++), or name it in CXX."
+        )
+    try:
+        library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = library.with_suffix(".lock").open("w")
+    except OSError as error:
+        raise RuntimeError(
+            f"torchtpu cannot build its core in {library.parent}: {error.strerror}. "
+            "Set TORCH_TPU_BUILD_DIR to a folder you can write to."
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Released even if we are killed.
+        except BlockingIOError:
+            _say("waiting for another process to build the C++ core")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            _compile(library)
+    return library
+
+
+def _compile(library: Path) -> None:
+    _say(f"building the C++ core for torch {torch.__version__}; this takes a minute, once")
+    start = time.monotonic()
+    prefix = _SCRATCH_PREFIX + library.stem
+    for abandoned in library.parent.glob(f"{prefix}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    environment = os.environ | {
+        "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
+        "PATH": os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR]),
+    }
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as scratch:
+        # One translation unit, because parsing PyTorch's headers is most of the work.
+        includes = (f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cpp")))
+        Path(scratch, "core.cpp").write_text("".join(includes))
+        result = subprocess.run(
+            [sys.executable, "-P", "-c", _BUILD_SCRIPT, scratch, _SOURCES],
+            env=environment,
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if result.returncode != 0:
+            log = library.with_suffix(".log")
+            log.write_text(result.stdout + result.stderr)
+            ending = "\n".join(result.stderr.splitlines()[-_LOG_LINES_SHOWN:])
+            raise RuntimeError(
+                f"torchtpu could not build its core with {compiler()!r}. It needs a C++20 compiler "
+                f"(set CXX to choose one) and Python's headers. The log is {log}:\n{ending}"
+            )
+        Path(scratch, f"{_NAME}.so").replace(library)
+    _say(f"built {library} in {time.monotonic() - start:.0f} s")
+
+
+def _say(message: str) -> None:
+    print(f"torchtpu: {message}", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def core() -> Any:
+    """The extension module. Loading it registers nothing."""
+    spec = importlib.util.spec_from_file_location(_NAME, build())
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
