@@ -1,0 +1,13 @@
+"""A native PyTorch backend for TPUs. Importing it registers the `"tpu"` device and `torch.tpu`."""
+
+import torch as _torch  # noqa: F401  First, because it may import us through its entry point.
+
+import _torchtpu_boot
+
+__version__ = "0.1.0"
+__all__ = ["__version__"]
+
+if _torchtpu_boot.registers_on_import:
+    from torchtpu.device.registration import register as _register
+
+    _register()

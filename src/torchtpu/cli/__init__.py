@@ -1,0 +1,5 @@
+"""The `torchtpu` command."""
+
+from torchtpu.cli.commands import main
+
+__all__ = ["main"]

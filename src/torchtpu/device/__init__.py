@@ -1,0 +1,113 @@
+"""The `torch.tpu` module."""
+
+import sys as _sys
+
+from torchtpu.device import modes as _modes
+from torchtpu.device import random as _random
+from torchtpu.device import selection as _selection
+from torchtpu.device.matmul_precision import Precision, precision
+from torchtpu.device.memory import (
+    empty_cache,
+    max_memory_allocated,
+    max_memory_reserved,
+    mem_get_info,
+    memory_allocated,
+    memory_reserved,
+    memory_stats,
+    reset_peak_memory_stats,
+    set_per_process_memory_fraction,
+)
+from torchtpu.device.modes import EagerMode, get_eager_mode, set_eager_mode
+from torchtpu.device.random import (
+    get_rng_state,
+    get_rng_state_all,
+    initial_seed,
+    manual_seed,
+    seed,
+    set_rng_state,
+    set_rng_state_all,
+)
+from torchtpu.device.selection import (
+    current_device,
+    device,
+    device_count,
+    get_amp_supported_dtype,
+    get_device_name,
+    get_device_properties,
+    init,
+    is_available,
+    is_bf16_supported,
+    is_initialized,
+    set_device,
+)
+from torchtpu.device.streams import (
+    Event,
+    Stream,
+    current_stream,
+    default_stream,
+    set_stream,
+    stream,
+    synchronize,
+    wait_for_compiles,
+)
+from torchtpu.runtime.platform import platform
+from torchtpu.runtime.statistics import reset_stats, stats
+
+manual_seed_all = manual_seed
+seed_all = seed
+default_generators = (_random.default_generator(),)
+
+# PyTorch looks these up by name.
+_is_in_bad_fork = _selection.is_in_bad_fork
+_lazy_init = init
+
+_sys.modules[__name__].__class__ = _modes.ModuleWithMode
+
+__all__ = [
+    "EagerMode",
+    "Event",
+    "Precision",
+    "Stream",
+    "current_device",
+    "current_stream",
+    "default_generators",
+    "default_stream",
+    "device",
+    "device_count",
+    "empty_cache",
+    "get_amp_supported_dtype",
+    "get_device_name",
+    "get_device_properties",
+    "get_eager_mode",
+    "get_rng_state",
+    "get_rng_state_all",
+    "init",
+    "initial_seed",
+    "is_available",
+    "is_bf16_supported",
+    "is_initialized",
+    "manual_seed",
+    "manual_seed_all",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "mem_get_info",
+    "memory_allocated",
+    "memory_reserved",
+    "memory_stats",
+    "platform",
+    "precision",
+    "reset_peak_memory_stats",
+    "reset_stats",
+    "seed",
+    "seed_all",
+    "set_device",
+    "set_eager_mode",
+    "set_per_process_memory_fraction",
+    "set_rng_state",
+    "set_rng_state_all",
+    "set_stream",
+    "stats",
+    "stream",
+    "synchronize",
+    "wait_for_compiles",
+]

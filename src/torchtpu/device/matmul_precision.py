@@ -1,0 +1,29 @@
+"""How precisely the matrix unit multiplies float32."""
+
+import contextlib
+import enum
+from collections.abc import Iterator
+
+from torchtpu.native import core
+
+
+class Precision(enum.Enum):
+    """On a TPU these take one, three and six bfloat16 passes."""
+
+    DEFAULT = 0
+    HIGH = 1
+    HIGHEST = 2
+
+
+@contextlib.contextmanager
+def precision(level: Precision) -> Iterator[None]:
+    """Override `torch.set_float32_matmul_precision` for the whole process, within a block."""
+    if not isinstance(level, Precision):
+        raise TypeError(
+            f"Unknown precision {level!r}. Use torch.tpu.Precision.DEFAULT, HIGH or HIGHEST."
+        )
+    previous = core().exchange_precision(level.value)
+    try:
+        yield
+    finally:
+        core().exchange_precision(previous)

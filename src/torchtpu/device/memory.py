@@ -1,0 +1,59 @@
+"""Memory figures, with `torch.cuda`'s names.
+
+*Allocated* bytes are those of live tensors' storages, computed yet or not. *Active* bytes are
+those of the device buffers that exist. *Reserved* is the larger of the two.
+"""
+
+from typing import Any
+
+import torch
+
+from torchtpu.device.selection import Device, get_device_properties, init, set_device
+from torchtpu.native import core
+
+
+def memory_stats(device: Device = None) -> dict[str, Any]:
+    set_device(device)
+    init()
+    return dict(torch.accelerator.memory_stats(0))
+
+
+def memory_allocated(device: Device = None) -> int:
+    return int(memory_stats(device)["allocated_bytes.all.current"])
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    return int(memory_stats(device)["allocated_bytes.all.peak"])
+
+
+def memory_reserved(device: Device = None) -> int:
+    return int(memory_stats(device)["reserved_bytes.all.current"])
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    return int(memory_stats(device)["reserved_bytes.all.peak"])
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    set_device(device)
+    init()
+    torch.accelerator.reset_peak_memory_stats(0)
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """Free and total bytes."""
+    set_device(device)
+    return torch.accelerator.get_memory_info(0)
+
+
+def empty_cache() -> None:
+    """Return the buffers of deleted tensors now, and not at the next launch."""
+    torch.accelerator.empty_cache()
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Raise `torch.OutOfMemoryError` beyond this share of the device's memory."""
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid memory fraction {fraction}. It must be between 0 and 1.")
+    total = get_device_properties(device).total_memory
+    core().set_memory_size(total, int(total * fraction))

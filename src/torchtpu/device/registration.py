@@ -1,0 +1,49 @@
+"""Makes `"tpu"` a PyTorch device, without starting the runtime."""
+
+import sys
+
+import torch
+
+from torchtpu.device import modes
+from torchtpu.native import core
+from torchtpu.runtime import platform
+
+_NAME = "tpu"
+
+
+def register() -> None:
+    """Everything that can be refused is checked before PyTorch is changed."""
+    if getattr(torch, _NAME, None) is sys.modules["torchtpu.device"]:
+        return
+    taken = torch._C._get_privateuse1_backend_name()
+    if taken != "privateuseone" or hasattr(torch, taken):
+        raise RuntimeError(
+            f"Another PrivateUse1 backend, {taken!r}, is already loaded, and PyTorch allows one in "
+            "a process. Do not import it, or uninstall it. If it loads itself, set "
+            "TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+        )
+    platform.chosen_platform()
+    mode, check_finite = modes.from_environment()
+    if core().is_too_late():
+        raise RuntimeError(
+            "torchtpu was imported too late: a backward pass has already run, so autograd can no "
+            "longer add a device. Import torchtpu earlier, straight after torch."
+        )
+
+    platform.keep_libtpu_off_the_network()
+    core().set_hooks(
+        {"start": _start, "set_eval_frame": torch._C._dynamo.eval_frame.set_eval_frame}
+    )
+    core().register_backend()
+    torch.utils.rename_privateuse1_backend(_NAME)
+    torch._register_device_module(_NAME, sys.modules["torchtpu.device"])
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    torch.set_autocast_dtype(_NAME, torch.bfloat16)
+    modes.set_eager_mode(mode, check_finite=check_finite)
+
+
+def _start() -> None:
+    platform.platform()
+    from torchtpu.eager import startup  # Imports JAX, which takes a while.
+
+    startup.start()

@@ -1,0 +1,69 @@
+"""Streams, events and waiting. All streams feed one queue, which runs in order."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from torchtpu.device.selection import Device, is_initialized, set_device
+from torchtpu.native import core
+
+
+class Stream(torch.Stream):
+    def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Any:
+        set_device(device)
+        options = identity or {"device": "tpu", "priority": priority}
+        return super().__new__(cls, **options)
+
+
+class Event(torch.Event):
+    """Recording an event that has timing waits for the device."""
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Any:
+        options = {
+            "enable_timing": enable_timing,
+            "blocking": blocking,
+            "interprocess": interprocess,
+        }
+        return super().__new__(cls, device="tpu", **options)
+
+
+def synchronize(device: Device = None) -> None:
+    """Launch all recorded ops, wait for them, and raise the first error among them."""
+    set_device(device)
+    core().synchronize()
+
+
+def wait_for_compiles() -> None:
+    """Block until the fused programs that are compiling in the background are in place."""
+    if is_initialized():
+        from torchtpu.eager import background
+
+        core().flush()
+        background.wait()
+
+
+def current_stream(device: Device = None) -> Stream:
+    set_device(device)
+    return _stream_with_id(torch.accelerator.current_stream().stream_id)
+
+
+def default_stream(device: Device = None) -> Stream:
+    set_device(device)
+    return _stream_with_id(0)
+
+
+def set_stream(stream: torch.Stream) -> None:
+    torch.accelerator.set_stream(stream)
+
+
+def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    """A context in which `stream` is the current stream."""
+    return contextlib.nullcontext() if stream is None else stream
+
+
+def _stream_with_id(stream_id: int) -> Stream:
+    device_type = int(torch._C._autograd.DeviceType.PrivateUse1.value)
+    return Stream(stream_id=stream_id, device_index=0, device_type=device_type)

@@ -1,0 +1,1 @@
+"""What the C++ recorder asks of Python: plans, executables and the host fallback."""

@@ -1,0 +1,75 @@
+"""Runs an op with PyTorch's CPU kernel, when the device has no way to."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from torchtpu.eager import validation
+from torchtpu.eager.signature import written_positions
+from torchtpu.graph.rules import map_leaves, rule_for, split_arguments, tensors_in
+from torchtpu.ops import table
+from torchtpu.runtime import environment
+from torchtpu.runtime.notices import warn_once
+from torchtpu.runtime.statistics import totals
+
+
+def is_refused() -> bool:
+    return environment.choice("TORCH_TPU_HOST_FALLBACK", ("warn", "error")) == "error"
+
+
+def run_unclaimed(op: OpOverload, given: Sequence[Any]) -> Any:
+    """For ops outside the recorder, such as another library's."""
+    if not table.has_kernel(op, "CPU"):
+        raise NotImplementedError(
+            f"{op.name()} has no kernel for tpu, and no CPU kernel to fall back on. "
+            "Use an equivalent that is built from PyTorch's own ops."
+        )
+    validation.check_devices(rule_for(op), given)
+    return run_on_host(op, given, reason="it has no lowering")
+
+
+def run_on_host(op: OpOverload, given: Sequence[Any], reason: str) -> Any:
+    name = op._schema.name
+    if is_refused():
+        raise NotImplementedError(
+            f"{name} would run on the host ({reason}), which TORCH_TPU_HOST_FALLBACK=error "
+            "refuses. Unset that variable, or use another op."
+        )
+    copies: dict[int, torch.Tensor] = {}
+
+    def to_host(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            if id(leaf) not in copies:
+                copies[id(leaf)] = leaf.detach().cpu()
+            return copies[id(leaf)]
+        if isinstance(leaf, torch.Generator):
+            return None
+        return torch.device("cpu") if isinstance(leaf, torch.device) else leaf
+
+    args, kwargs = split_arguments(op, map_leaves(to_host, list(given)))
+    with torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in op.tags):
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            torch.default_generator.manual_seed(_seed_from_device(given))
+        results = op(*args, **kwargs)
+    totals.host_fallbacks[name] += 1
+    warn_once(name, f"{name} runs on the host, since {reason}. Each call waits for the device.")
+
+    written = tensors_in([given[position] for position in written_positions(rule_for(op))])
+    for target in written:
+        target.resize_(copies[id(target)].shape).copy_(copies[id(target)])
+    originals = {id(copies[id(target)]): target for target in written}
+
+    def to_device(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        return originals[id(leaf)] if id(leaf) in originals else leaf.to("tpu")
+
+    return map_leaves(to_device, results)
+
+
+def _seed_from_device(given: Sequence[Any]) -> int:
+    """So that the device's seeds and generators govern a random op wherever it runs."""
+    generator = next((leaf for leaf in given if isinstance(leaf, torch.Generator)), None)
+    return int(torch.randint(2**62, (), generator=generator, device="tpu"))

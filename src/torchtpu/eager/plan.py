@@ -1,0 +1,39 @@
+"""What the planner tells the C++ recorder about one op signature.
+
+Tensors are numbered: the call's device tensors first, then those that the op creates.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from torchtpu.graph.step import Step
+from torchtpu.graph.views import Geometry
+
+
+class TensorNumber(NamedTuple):
+    tensor: int
+
+
+class Number(NamedTuple):
+    """How the recorder packs a scalar operand, and the values it accepts."""
+
+    packed_as: torch.dtype
+    lowest: float = -math.inf
+    highest: float = math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    created: Sequence[Geometry]
+    # For each of the schema's returns: a TensorNumber, an int, None, or a list of those.
+    returns: Sequence[Any]
+    # None when there is nothing to compute.
+    step: Step | None
+    # The tensors whose storages the step's inputs come from, and its outputs go to.
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    numbers: Sequence[Number]

@@ -1,0 +1,110 @@
+"""Decides, once for each signature, how an op runs."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from torchtpu.eager import fallback, tracing, validation
+from torchtpu.eager.plan import Plan
+from torchtpu.eager.signature import Signature
+from torchtpu.graph import views
+from torchtpu.graph.interpreter import NeedsValues, ResizeNeeded, composite_kernel, stepwise_rule
+from torchtpu.graph.rules import Rule, rule_for, split_arguments, tensors_in
+from torchtpu.graph.views import Access, BufferType, Geometry
+from torchtpu.ops.table import Unsupported, require
+from torchtpu.runtime.digest import digest
+from torchtpu.runtime.lru import Lru
+
+# A Python function that runs the op, given it and its arguments.
+Redirect = Callable[[OpOverload, Sequence[Any]], Any]
+# The `out=` tensors to resize, by number, before the recorder asks again.
+Resizes = dict[int, Geometry]
+
+# The recorder's own key also has the distance between views of one storage.
+_plans: Lru[int, Plan] = Lru(1024)
+
+
+def describe_view(
+    is_blank: int,
+    stored_dtype: torch.dtype,
+    dtype: torch.dtype,
+    is_conj: int,
+    is_neg: int,
+    offset: int,
+    ndim: int,
+    *dimensions: int,
+) -> views.Located:
+    view = Geometry(dtype, dimensions[:ndim], dimensions[ndim : 2 * ndim])
+    buffer = BufferType(stored_dtype, dimensions[2 * ndim :])
+    length, remainder = divmod(buffer.nbytes, dtype.itemsize)
+    if is_blank and stored_dtype != dtype and not remainder:  # Retyping nothing is free.
+        is_whole = view.is_dense and view.span == length
+        buffer = view.buffer_type if is_whole else BufferType(dtype, (length,))
+    flags = {"is_blank": bool(is_blank), "is_conj": bool(is_conj), "is_neg": bool(is_neg)}
+    return views.locate(buffer, view, offset, **flags)
+
+
+def make_plan(
+    op: OpOverload,
+    given: Sequence[Any],
+    accesses: Sequence[tuple[Access, int]],
+    operand_leaves: Sequence[int],
+    precision: int,
+    check_finite: bool,
+) -> Plan | Redirect | Resizes:
+    rule = rule_for(op)
+    if stepwise := stepwise_rule(rule, rule.arguments(given)):
+        return functools.partial(_run_stepwise, stepwise.function)
+    is_unfit = not rule.lowering or validation.is_foreach_across_devices(op, given)
+    if is_unfit and (kernel := composite_kernel(op)):
+        return functools.partial(_call, kernel)
+    validation.check_devices(rule, given)
+    validation.check_overlap(rule, given)
+    if not (rule.lowering or rule.decomposition):
+        return functools.partial(fallback.run_on_host, reason="it has no lowering")
+
+    signature = Signature(rule, given, accesses, operand_leaves)
+    key = digest(signature.description, precision, check_finite)
+    try:
+        return _plans.get(key) or _plans.put(key, tracing.trace(signature, precision, check_finite))
+    except ResizeNeeded as needed:
+        numbers = {id(tensor.meta): index for index, tensor in enumerate(signature.tensors)}
+        targets = tensors_in([signature.arguments[position] for position in rule.targets])
+        return {
+            numbers[id(target)]: Geometry.of(result)
+            for target, result in zip(targets, needed.results, strict=True)
+            if target.shape != result.shape
+        }
+    except NeedsValues:
+        assert rule.decomposition
+        return functools.partial(_run_stepwise, rule.decomposition)
+    except Unsupported as error:
+        return functools.partial(fallback.run_on_host, reason=str(error))
+
+
+def _call(function: Callable[..., Any], op: OpOverload, arguments: Sequence[Any]) -> Any:
+    args, kwargs = split_arguments(op, arguments)
+    return function(*args, **{name: value for name, value in kwargs.items() if value is not None})
+
+
+def _run_stepwise(function: Callable[..., Any], op: OpOverload, given: Sequence[Any]) -> Any:
+    rule = rule_for(op)
+    results = _call(function, rule.op, rule.arguments(given))
+    return _deliver(rule, given, results) if rule.targets else results
+
+
+def _deliver(rule: Rule, given: Sequence[Any], results: Any) -> Any:
+    targets = [given[position] for position in rule.targets]
+    for target, result in zip(tensors_in(targets), tensors_in(results), strict=True):
+        validation.require_on_device(rule.variant.name(), "out", target)
+        require(
+            torch.can_cast(result.dtype, target.dtype),
+            f"{rule.variant.name()}: a {result.dtype} result can't be cast to {target.dtype}",
+        )
+        if target.shape != result.shape:
+            torch._prims_common.wrappers._maybe_resize_out(target, result.shape)
+        target.copy_(result)
+    return targets[0] if len(targets) == 1 else targets

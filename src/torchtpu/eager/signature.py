@@ -1,0 +1,141 @@
+"""A call as the recorder saw it, with meta tensors and operands in place of its values."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from torchtpu.eager.plan import Number
+from torchtpu.graph.meta import Operand
+from torchtpu.graph.rules import Rule, is_written, leaves, map_leaves, rule_for, tensors_in
+from torchtpu.graph.views import Access
+
+_DOUBLES = (torch.float64, torch.complex128)
+
+
+class DeviceArgument(NamedTuple):
+    meta: torch.Tensor
+    access: Access
+    # The first of the call's device tensors that has the same storage.
+    alias: int
+
+
+class HostNumber(NamedTuple):
+    """A 0-d CPU tensor, whose value is an operand."""
+
+    meta: torch.Tensor
+
+
+def describe_parameters(op: OpOverload) -> list[Sequence[float] | None]:
+    """For each argument, None if its numbers are in the cache key, else those that still are."""
+    lowering = rule_for(op).lowering
+    return [
+        lowering.special_values.get(argument.name, ())
+        if lowering and _is_operand(argument, lowering.static, lowering.operands)
+        else None
+        for argument in op._schema.arguments
+    ]
+
+
+def _is_operand(argument: torch.Argument, static: Sequence[str], operands: Sequence[str]) -> bool:
+    holds_values = "number" in str(argument.type) or "Tensor" in str(argument.type)
+    return argument.name in operands or (holds_values and argument.name not in static)
+
+
+class Signature:
+    def __init__(
+        self,
+        rule: Rule,
+        given: Sequence[Any],
+        views: Sequence[tuple[Access, int]],
+        operand_leaves: Sequence[int],
+    ) -> None:
+        self.rule = rule
+        self.tensors: list[DeviceArgument] = []
+        self.numbers: list[Operand | HostNumber] = []
+        # Everything that the step's function depends on.
+        self.description: list[Any] = [rule.variant.name(), torch.get_default_dtype()]
+        self._views = iter(views)
+        self._operand_leaves = set(operand_leaves)
+        self._leaf_count = itertools.count()
+        self.arguments = []
+        for value in given:
+            self.description.append(len(value) if isinstance(value, list) else ",")
+            self.arguments.append(map_leaves(self._stand_in, value))
+
+    def _stand_in(self, leaf: Any) -> Any:
+        is_operand = next(self._leaf_count) in self._operand_leaves
+        if isinstance(leaf, torch.Tensor) and leaf.device.type == "tpu":
+            access, alias = next(self._views)
+            meta = access.view.meta()
+            if not self.rule.lowering:  # A decomposition takes views of it, which are simpler so.
+                meta = torch.empty_like(meta)
+            self.tensors.append(DeviceArgument(meta, access, alias))
+            self.description.append((access.digest, alias))
+            return meta
+        if is_operand and isinstance(leaf, torch.Tensor):
+            self.numbers.append(HostNumber(meta := torch.empty_like(leaf, device="meta")))
+            self.description.append(("host", leaf.dtype))
+            return meta
+        if is_operand:
+            self.numbers.append(operand := Operand(leaf))
+            self.description.append(type(leaf).__name__)
+            return operand
+        if isinstance(leaf, torch.Tensor):
+            self.description.append((leaf.dtype, leaf.item()))
+            return leaf.detach()
+        self.description.append(None if isinstance(leaf, torch.Generator) else [leaf])
+        return leaf
+
+    def packing(self, inferred: Any) -> list[Number]:
+        """Doubles are slow on TPUs, so a number is one only where the op needs that."""
+        results = tensors_in(inferred) or tensors_in(self.written())
+        dtypes = {tensor.dtype for tensor in (*results, *tensors_in(self.arguments))}
+        dtypes.update(leaf for leaf in leaves(self.arguments) if isinstance(leaf, torch.dtype))
+        gives_integers = bool(results) and all(_is_integer(tensor.dtype) for tensor in results)
+        is_wide = gives_integers or not dtypes.isdisjoint(_DOUBLES)
+        is_wide |= torch.get_default_dtype() == torch.float64
+        bounded = self._bounded_operands()
+        packing = []
+        for number in self.numbers:
+            if isinstance(number, HostNumber):
+                is_float = number.meta.dtype.is_floating_point
+                is_double = number.meta.dtype == torch.float64
+            else:
+                is_float, is_double = isinstance(number.example, float), is_wide
+            dtype = torch.int64 if not is_float else torch.float64 if is_double else torch.float32
+            is_bounded = results and any(number is operand for operand in bounded)
+            packing.append(Number(dtype, *(_range_of(results[0].dtype) if is_bounded else ())))
+        return packing
+
+    def written(self) -> list[Any]:
+        return [self.arguments[position] for position in written_positions(self.rule)]
+
+    def _bounded_operands(self) -> list[Any]:
+        names = self.rule.lowering.in_range if self.rule.lowering else ()
+        pairs = zip(self.rule.variant._schema.arguments, self.arguments, strict=True)
+        return [value for argument, value in pairs if argument.name in names]
+
+
+def written_positions(rule: Rule) -> list[int]:
+    undeclared = rule.lowering.mutates if rule.lowering else ()
+    return [
+        position
+        for position, argument in enumerate(rule.variant._schema.arguments)
+        if is_written(argument) or argument.name in undeclared
+    ]
+
+
+def _is_integer(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def _range_of(dtype: torch.dtype) -> tuple[float, ...]:
+    if dtype == torch.bool:
+        return ()
+    if not _is_integer(dtype):
+        return torch.finfo(dtype).min, torch.finfo(dtype).max
+    info = torch.iinfo(dtype)
+    return info.min or -info.max, info.max  # PyTorch lets negative numbers wrap when unsigned.

@@ -1,0 +1,73 @@
+"""Connects the C++ core to the planner and the runtime, at the device's first use."""
+
+import functools
+import threading
+
+import torch
+from torch._ops import OpOverload
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from torchtpu.eager import fallback, planner, signature, tiers
+from torchtpu.graph.rules import rule_for
+from torchtpu.native import core
+from torchtpu.ops import table
+from torchtpu.runtime import client, errors, transfers
+
+_lock = threading.Lock()
+
+
+def start() -> None:
+    with _lock:
+        _start_once()
+
+
+@functools.cache
+def _start_once() -> None:
+    fallback.is_refused()  # A bad value is reported now, not at some later op.
+    core().set_memory_size(client.total_memory(), client.total_memory())
+    core().set_hooks(
+        {
+            "find_operator": _find_operator,
+            "describe_parameters": signature.describe_parameters,
+            "describe_view": planner.describe_view,
+            "make_plan": planner.make_plan,
+            "run_unclaimed": fallback.run_unclaimed,
+            "choose_executable": tiers.choose_executable,
+            "upload": transfers.upload,
+            "download": transfers.download,
+            "explain": errors.explain,
+        }
+    )
+    core().claim("aten", sorted(_aten_ops_to_claim()))
+    register_optimizer_step_post_hook(_cut_after_step)
+
+
+@functools.lru_cache(maxsize=4096)
+def _find_operator(name: str, overload: str) -> OpOverload:
+    namespace, packet = name.split("::")
+    op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+    return op
+
+
+def _aten_ops_to_claim() -> set[str]:
+    """Ops with a CPU kernel, which PyTorch cannot compose of others, and ops with our own rule."""
+
+    def registered(key: str) -> set[str]:
+        return set(torch._C._dispatch_get_registrations_for_dispatch_key(key))
+
+    # Claiming an implicit composite would hide its parts from autograd.
+    implicit = registered("CompositeImplicitAutograd")
+    ours = {*table.LOWERINGS, *table.STEPWISE}
+    names = (registered("CPU") - implicit) | {op.name() for op in ours}
+    families = {op._schema.name for op in ours}
+    for name in registered("CompositeExplicitAutograd") - names - implicit:
+        family, _, overload = name.partition(".")
+        is_variant = family in families or family.removesuffix("_") in families
+        if is_variant and rule_for(_find_operator(family, overload)).op in ours:
+            names.add(name)
+    return {name for name in names - registered("PrivateUse1") if name.startswith("aten::")}
+
+
+def _cut_after_step(*_: object) -> None:
+    if not torch.compiler.is_compiling() and not core().is_in_bad_fork():
+        core().flush()

@@ -1,0 +1,1 @@
+"""From ops on strided tensors to pure JAX functions, and from those to programs."""

@@ -1,0 +1,54 @@
+"""A compiled program, in the form that the C++ launcher runs."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from torchtpu.graph.program import Interface, Program
+from torchtpu.runtime import client, jax_internals
+from torchtpu.runtime.errors import explain
+
+
+class ScalarUploader:
+    """The launcher fills `staging`, then calls `upload`."""
+
+    def __init__(self, count: int, dtype: type) -> None:
+        self.staging: np.ndarray = np.zeros(count, dtype)
+        self.upload = jax_internals.uploader(self.staging, client.device())
+
+
+class Executable:
+    def __init__(self, program: Program, interface: Interface, loaded: Any) -> None:
+        self.outputs, self.donated = interface
+        self.execute = loaded.execute_sharded
+        self.has_launched = False
+
+        results = [program.slot_types[slot].abstract() for slot in self.outputs]
+        if program.check_count:
+            results.append(jax.ShapeDtypeStruct((program.check_count,), np.bool_))
+        device = client.device()
+        self.handlers = [jax_internals.result_handler(r.shape, r.dtype, device) for r in results]
+
+        words, doubles = program.scalar_counts
+        self.words = ScalarUploader(words, np.uint32) if words else None
+        self.doubles = ScalarUploader(doubles, np.float64) if doubles else None
+
+        # Checked before each launch, since running out of memory later would lose donated inputs.
+        new_bytes = sum(program.slot_types[s].nbytes for s in self.outputs[len(self.donated) :])
+        self.working_bytes = new_bytes + loaded.get_compiled_memory_stats().temp_size_in_bytes
+
+        checking = (step.checks for step in program.steps if step.checks)
+        self._checks = [(node, check) for node, checks in enumerate(checking) for check in checks]
+
+    def failures(self, passed: jax.Array) -> list[tuple[int, Exception]]:
+        """Each failed check's error, with its step's position among the steps that check."""
+        try:
+            verdicts = np.asarray(passed).tolist()
+        except jax.errors.JaxRuntimeError as error:
+            return [(0, explain(error))]
+        return [
+            (node, check.error(check.message))
+            for (node, check), is_fine in zip(self._checks, verdicts, strict=True)
+            if not is_fine
+        ]

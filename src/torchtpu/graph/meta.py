@@ -1,0 +1,67 @@
+"""Runs an op on meta tensors, to check the call and learn its results' shapes and dtypes."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+from torchtpu.graph.rules import Rule, map_leaves, split_arguments, tensors_in
+from torchtpu.ops import table
+
+UNKNOWN: Any = object()
+_META = torch.device("meta")
+
+
+@dataclasses.dataclass(eq=False)
+class Operand:
+    """A number whose value is passed at run time. `example` is the value at planning."""
+
+    example: int | float
+    array: Any = None
+
+
+def example_of(leaf: Any) -> Any:
+    if isinstance(leaf, Operand):
+        return leaf.example
+    if isinstance(leaf, torch.Generator):
+        return None
+    return _META if isinstance(leaf, torch.device) else leaf
+
+
+def infer(rule: Rule, arguments: Sequence[Any]) -> Any:
+    """What `rule.op` returns, or UNKNOWN. Raises what PyTorch would for a bad call."""
+    args, kwargs = split_arguments(rule.op, examples(rule.op, arguments))
+    for check in table.PRECONDITIONS.get(rule.op, ()):
+        check(*args, **kwargs)
+    if rule.lowering and not rule.lowering.use_meta:
+        return UNKNOWN
+    try:
+        return rule.op(*args, **kwargs)
+    except NotImplementedError as error:
+        if "meta" not in str(error).lower():
+            raise
+        return UNKNOWN
+
+
+def examples(op: OpOverload, arguments: Sequence[Any]) -> list[Any]:
+    """The arguments as a call to `op` from Python takes them."""
+    values: list[Any] = map_leaves(example_of, list(arguments))
+    takes_numbers = torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__)
+    for position, argument in enumerate(op._schema.arguments):
+        value = values[position]
+        if argument.name == "device":
+            values[position] = _META
+        elif argument.name == "pin_memory":
+            values[position] = None
+        elif _takes_tensor(argument) and isinstance(value, complex | float | int):
+            if not takes_numbers:
+                beside = next(iter(tensors_in(values)), value)
+                dtype = torch.result_type(beside, value)
+                values[position] = torch.empty((), dtype=dtype, device=_META)
+    return values
+
+
+def _takes_tensor(argument: torch.Argument) -> bool:
+    return str(argument.type) in ("Tensor", "Optional[Tensor]")

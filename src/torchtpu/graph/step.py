@@ -1,0 +1,37 @@
+"""One node of a program: an op, its views and its writes, as a pure function of buffers."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from torchtpu.graph.views import BufferType
+from torchtpu.ops.context import Check
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    name: str
+    # Equal digests mean equal functions, in any process.
+    digest: int
+    jaxpr: Any
+    constants: Sequence[Any]
+    input_types: Sequence[BufferType]
+    output_types: Sequence[BufferType]
+    # For each output, the input that it replaces in its storage, or -1.
+    overwritten_inputs: Sequence[int]
+    # The scalar operands as the recorder packs them, and which of them the function takes.
+    scalar_types: Sequence[np.dtype]
+    scalars_used: Sequence[bool]
+    checks: Sequence[Check]
+    draws: int
+    # A step that is a whole graph already is not fused with its neighbours.
+    runs_alone: bool = False
+
+    def __call__(self, *operands: Array) -> tuple[list[Array], list[Array]]:
+        """From buffers and used scalars to new buffers, and whether each check passed."""
+        results = jax.core.eval_jaxpr(self.jaxpr, self.constants, *operands)
+        return results[: len(self.output_types)], results[len(self.output_types) :]

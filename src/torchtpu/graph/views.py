@@ -1,0 +1,307 @@
+"""View algebra: reads and writes a strided view of an N-d buffer.
+
+A view is a *box* when some reshape of the buffer, its frame, has it as a strided slice. Boxes
+become slices whose starts are operands. Any other view is gathered and scattered.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from torchtpu.ops.numerics import is_complex
+from torchtpu.runtime.digest import digest
+from torchtpu.runtime.dtypes import jax_dtype
+
+Shape = tuple[int, ...]
+
+
+class BufferType(NamedTuple):
+    """An array's dimensions are in memory order, without those of size 1."""
+
+    dtype: torch.dtype
+    shape: Shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, jax_dtype(self.dtype))
+
+
+class Geometry(NamedTuple):
+    dtype: torch.dtype
+    sizes: Shape
+    strides: Shape
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Geometry":
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    def meta(self) -> torch.Tensor:
+        return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device="meta")
+
+    @property
+    def order(self) -> list[int]:
+        """The dimensions that move through memory, outermost first."""
+        moving = [d for d, size in enumerate(self.sizes) if size > 1 and self.strides[d] > 0]
+        return sorted(moving, key=lambda d: -self.strides[d])
+
+    @property
+    def span(self) -> int:
+        if 0 in self.sizes:
+            return 0
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.sizes, self.strides, strict=True))
+
+    @property
+    def is_expanded(self) -> bool:
+        return len(self.order) < sum(size > 1 for size in self.sizes)
+
+    @property
+    def is_dense(self) -> bool:
+        return not self.is_expanded and [step for _, step in _runs(self)] in ([], [1])
+
+    @property
+    def buffer_type(self) -> BufferType:
+        """The buffer of which this is all, if it is dense."""
+        return BufferType(self.dtype, tuple(self.sizes[d] for d in self.order))
+
+
+class Axis(NamedTuple):
+    """One dimension of a frame, and the part of it that a box takes."""
+
+    length: int
+    extent: int = 1
+    step: int = 1
+
+    @property
+    def span(self) -> int:
+        return (self.extent - 1) * self.step + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """How a view lies in its buffer, apart from where it starts."""
+
+    buffer: BufferType
+    view: Geometry
+    box: tuple[Axis, ...] | None
+    is_blank: bool = False
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @functools.cached_property
+    def digest(self) -> int:
+        return digest(self)
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.view.sizes
+
+    @property
+    def start_count(self) -> int:
+        if self.box is None:
+            return 0 if self.is_empty else 2
+        return sum(axis.span < axis.length for axis in self.box)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether a write replaces every byte of the buffer."""
+        view = self.view.buffer_type
+        return self.box is not None and view.nbytes == self.buffer.nbytes
+
+    @property
+    def written_type(self) -> BufferType:
+        retypes = self.is_whole and self.view.dtype != self.buffer.dtype
+        return self.view.buffer_type if retypes else self.buffer
+
+
+class Located(NamedTuple):
+    access: Access
+    starts: Shape
+
+
+def locate(buffer: BufferType, view: Geometry, offset: int, **flags: bool) -> Located:
+    if 0 in view.sizes:
+        return Located(Access(BufferType(view.dtype, (0,)), view, None, is_blank=True), ())
+    needed = (offset + view.span) * view.dtype.itemsize
+    if needed > buffer.nbytes:
+        raise RuntimeError(
+            f"A tpu tensor of size {list(view.sizes)} needs {needed} bytes of storage, but its "
+            f"storage has {buffer.nbytes}. If the storage was resized, resize it back first."
+        )
+    shape = _retyped_shape(buffer, view.dtype)
+    runs = _runs(view)
+    for frame in (shape, _frame_from_strides(math.prod(shape), runs)):
+        starts = [int(start) for start in np.unravel_index(offset, frame)] if frame else []
+        box = _fit(frame, runs)
+        if box is None:
+            continue
+        placed = list(zip(box, starts, strict=True))
+        if all(start + axis.span <= axis.length for axis, start in placed):
+            moving = tuple(start for axis, start in placed if axis.span < axis.length)
+            return Located(Access(buffer, view, box, **flags), moving)
+    return Located(Access(buffer, view, None, **flags), divmod(offset, 2**31))
+
+
+def _runs(view: Geometry) -> list[tuple[int, int]]:
+    """(size, stride) from the innermost out, with dimensions merged where they are adjacent."""
+    runs: list[tuple[int, int]] = []
+    for d in reversed(view.order):
+        if runs and runs[-1][0] * runs[-1][1] == view.strides[d]:
+            runs[-1] = (runs[-1][0] * view.sizes[d], runs[-1][1])
+        else:
+            runs.append((view.sizes[d], view.strides[d]))
+    return runs
+
+
+def _frame_from_strides(length: int, runs: Sequence[tuple[int, int]]) -> Shape:
+    places = [*itertools.accumulate((s for _, s in reversed(runs)), math.gcd, initial=length), 1]
+    return tuple(outer // inner for outer, inner in itertools.pairwise(places) if outer > inner)
+
+
+def _fit(frame: Shape, runs: Sequence[tuple[int, int]]) -> tuple[Axis, ...] | None:
+    """Give each run its own axes of the frame, innermost first."""
+    pending = list(runs)
+    box: list[Axis] = []
+    place = 1
+    for length in reversed(frame):
+        axis = Axis(length)
+        if pending and pending[0][1] < place * length:
+            size, stride = pending.pop(0)
+            if stride % place:
+                return None
+            axis = Axis(length, size, stride // place)
+            if axis.span > length:  # The run carries on into the next axis.
+                extent, remainder = divmod(length, axis.step)
+                if remainder or size % extent:
+                    return None
+                axis = axis._replace(extent=extent)
+                pending.insert(0, (size // extent, place * length))
+        box.insert(0, axis)
+        place *= length
+    return None if pending else tuple(box)
+
+
+def _retyped_shape(buffer: BufferType, dtype: torch.dtype) -> Shape:
+    if buffer.dtype.itemsize == dtype.itemsize:
+        return buffer.shape
+    return (-(-buffer.nbytes // dtype.itemsize),)
+
+
+def reinterpret(array: Array, dtype: np.dtype, shape: Shape) -> Array:
+    """The same bytes as another type, cut or padded with zeros to fit."""
+    if array.dtype == dtype:
+        return array.reshape(shape)
+    if is_complex(array.dtype):
+        parts = jnp.stack([lax.real(array), lax.imag(array)], axis=-1)
+        return reinterpret(parts, dtype, shape)
+    if is_complex(dtype):
+        parts = _fitted(array, np.finfo(dtype).dtype, (*shape, 2))
+        return lax.complex(parts[..., 0], parts[..., 1])
+    return _fitted(array, dtype, shape)
+
+
+def _fitted(array: Array, dtype: np.dtype, shape: Shape) -> Array:
+    if array.dtype == np.bool_:
+        array = array.astype(np.uint8)
+    if dtype == np.bool_:
+        return _fitted(array, np.dtype(np.uint8), shape) != 0
+    size = math.prod(shape)
+    if array.dtype.itemsize == dtype.itemsize and array.size == size:
+        return lax.bitcast_convert_type(array, dtype).reshape(shape)
+    missing = max(0, size * dtype.itemsize // array.dtype.itemsize - array.size)
+    return jnp.pad(array.reshape(-1), (0, missing)).view(dtype)[:size].reshape(shape)
+
+
+def read(access: Access, buffer: Array | None, starts: Sequence[Any]) -> Array:
+    """The view's elements, in its own shape. With no buffer they are zeros."""
+    view = access.view
+    if buffer is None or access.is_empty:
+        return jnp.zeros(view.sizes, jax_dtype(view.dtype))
+    framed = _framed(access, buffer)
+    if access.box is None:
+        taken = framed.at[_addresses(view, starts)].get(mode="promise_in_bounds")
+    else:
+        taken = _window(access.box, framed, starts)
+        if any(axis.step > 1 for axis in access.box):
+            taken = lax.slice(taken, [0] * taken.ndim, taken.shape, [a.step for a in access.box])
+    taken = _apply_bits(access, taken.reshape(view.buffer_type.shape))
+    taken = lax.transpose(taken, [int(axis) for axis in np.argsort(view.order)])
+    if not view.is_expanded:
+        return taken.reshape(view.sizes)
+    return lax.broadcast_in_dim(taken, view.sizes, sorted(view.order))
+
+
+def write(access: Access, buffer: Array | None, starts: Sequence[Any], value: Array) -> Array:
+    """The buffer after the view's elements are replaced. It has the access's `written_type`."""
+    value = _apply_bits(access, in_memory_order(access.view, value))
+    if access.is_whole:
+        return value.reshape(access.written_type.shape)
+    stored = access.buffer.abstract()
+    framed = _framed(access, jnp.zeros_like(stored) if buffer is None else buffer)
+    if access.box is None:
+        framed = framed.at[_addresses(access.view, starts)].set(value, mode="promise_in_bounds")
+    else:
+        value = value.reshape([axis.extent for axis in access.box])
+        if any(axis.step > 1 for axis in access.box):
+            gaps = [(0, 0, axis.step - 1) for axis in access.box]
+            is_written = lax.pad(jnp.ones(value.shape, bool), False, gaps)
+            spread = lax.pad(value, jnp.zeros((), value.dtype), gaps)
+            value = lax.select(is_written, spread, _window(access.box, framed, starts))
+        corner = _corner(access.box, starts)
+        framed = lax.dynamic_update_slice(framed, value, corner, allow_negative_indices=False)
+    return reinterpret(framed, stored.dtype, stored.shape)
+
+
+def in_memory_order(view: Geometry, value: Array) -> Array:
+    """The array of the view's `buffer_type`. Of expanded dimensions it keeps the first index."""
+    kept = sorted(view.order)
+    if view.is_expanded:
+        value = value[tuple(slice(None) if d in kept else 0 for d in range(value.ndim))]
+    value = value.reshape([view.sizes[d] for d in kept])
+    return lax.transpose(value, [kept.index(d) for d in view.order])
+
+
+def _framed(access: Access, buffer: Array) -> Array:
+    if access.box is None:
+        frame: Shape = (math.prod(_retyped_shape(access.buffer, access.view.dtype)),)
+    else:
+        frame = tuple(axis.length for axis in access.box)
+    return reinterpret(buffer, jax_dtype(access.view.dtype), frame)
+
+
+def _corner(box: Sequence[Axis], starts: Sequence[Any]) -> list[Any]:
+    moving = (jnp.asarray(start, np.int32) for start in starts)
+    return [next(moving) if axis.span < axis.length else np.int32(0) for axis in box]
+
+
+def _window(box: Sequence[Axis], framed: Array, starts: Sequence[Any]) -> Array:
+    if not starts:
+        return framed
+    spans = [axis.span for axis in box]
+    return lax.dynamic_slice(framed, _corner(box, starts), spans, allow_negative_indices=False)
+
+
+def _addresses(view: Geometry, starts: Sequence[Any]) -> Array:
+    high, low = (jnp.asarray(start, np.int64) for start in starts)
+    shape = view.buffer_type.shape
+    steps = (
+        lax.broadcasted_iota(np.int64, shape, axis) * view.strides[d]
+        for axis, d in enumerate(view.order)
+    )
+    return sum(steps, start=(high << 31) + low)
+
+
+def _apply_bits(access: Access, value: Array) -> Array:
+    value = jnp.conj(value) if access.is_conj else value
+    return -value if access.is_neg else value

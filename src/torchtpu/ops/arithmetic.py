@@ -1,0 +1,197 @@
+"""Arithmetic, comparisons and logic."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from torchtpu.ops import context
+from torchtpu.ops.elementwise import pointwise, predicate
+from torchtpu.ops.numerics import Scalar, cast, is_complex, is_exact, math_dtype
+from torchtpu.ops.table import aten, lowering, require
+
+_UNIT_ALPHA = {"special_values": {"alpha": [1]}}
+_CHEAP_EXPONENTS = (-2, -1, -0.5, 0.5, 2, 3)
+
+for _op, _function in {
+    aten.atan2: jnp.arctan2,
+    aten.bitwise_and: jnp.bitwise_and,
+    aten.bitwise_not: jnp.bitwise_not,
+    aten.bitwise_or: jnp.bitwise_or,
+    aten.bitwise_xor: jnp.bitwise_xor,
+    aten.clamp_max: jnp.minimum,
+    aten.clamp_min: jnp.maximum,
+    aten.copysign: jnp.copysign,
+    aten.fmax: jnp.fmax,
+    aten.fmin: jnp.fmin,
+    aten.gcd: jnp.gcd,
+    aten.hypot: jnp.hypot,
+    aten.lcm: jnp.lcm,
+    aten.logaddexp: jnp.logaddexp,
+    aten.logaddexp2: jnp.logaddexp2,
+    aten.maximum: jnp.maximum,
+    aten.minimum: jnp.minimum,
+    aten.mul: jnp.multiply,
+    aten.neg: jnp.negative,
+}.items():
+    pointwise(_op)(_function)
+
+for _op, _function in {
+    aten.eq: jnp.equal,
+    aten.ge: jnp.greater_equal,
+    aten.gt: jnp.greater,
+    aten.le: jnp.less_equal,
+    aten.lt: jnp.less,
+    aten.ne: jnp.not_equal,
+    aten.isinf: jnp.isinf,
+    aten.isnan: jnp.isnan,
+    aten.isneginf: jnp.isneginf,
+    aten.isposinf: jnp.isposinf,
+    aten.logical_and: jnp.logical_and,
+    aten.logical_not: jnp.logical_not,
+    aten.logical_or: jnp.logical_or,
+    aten.logical_xor: jnp.logical_xor,
+    aten.nextafter: jnp.nextafter,
+    aten.signbit: jnp.signbit,
+}.items():
+    predicate(_op, _function)
+
+
+def scaled(x: Array, factor: Scalar) -> Array:
+    return x if not isinstance(factor, Array) and factor == 1 else x * cast(factor, x.dtype)
+
+
+@pointwise(aten.add, **_UNIT_ALPHA)
+def add(x: Array, y: Array, alpha: Scalar = 1) -> Array:
+    return x + scaled(y, alpha)
+
+
+@pointwise(aten.sub, **_UNIT_ALPHA)
+def sub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
+    return x - scaled(y, alpha)
+
+
+@pointwise(aten.rsub, **_UNIT_ALPHA)
+def rsub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
+    return y - scaled(x, alpha)
+
+
+@pointwise(aten.addcmul)
+def addcmul(x: Array, first: Array, second: Array, value: Scalar = 1) -> Array:
+    return x + scaled(first, value) * second
+
+
+@pointwise(aten.addcdiv)
+def addcdiv(x: Array, first: Array, second: Array, value: Scalar = 1) -> Array:
+    return x + scaled(first, value) / second
+
+
+@pointwise(aten.lerp)
+def lerp(start: Array, end: Array, weight: Array) -> Array:
+    gap = end - start
+    return jnp.where(jnp.abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
+
+
+def _check_divisor(y: Array) -> None:
+    if is_exact(y.dtype):
+        context.check(y != 0, "ZeroDivisionError: integer division by zero", RuntimeError)
+
+
+@pointwise(aten.floor_divide)
+def floor_divide(x: Array, y: Array) -> Array:
+    _check_divisor(y)
+    if is_exact(x.dtype):
+        return jnp.floor_divide(x, y)
+    rest = jnp.fmod(x, y)
+    quotient = jnp.round((x - rest) / y) - ((rest != 0) & ((y < 0) != (rest < 0)))
+    return jnp.where(y == 0, x / y, quotient)
+
+
+@pointwise(aten.div)
+def div(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
+    if rounding_mode == "floor":
+        return floor_divide(x, y)
+    _check_divisor(y)
+    quotient = lax.div(*jnp.broadcast_arrays(x, y))
+    return jnp.trunc(quotient) if rounding_mode else quotient
+
+
+@pointwise(aten.fmod)
+def fmod(x: Array, y: Array) -> Array:
+    _check_divisor(y)
+    return jnp.fmod(x, y)
+
+
+@pointwise(aten.remainder)
+def remainder(x: Array, y: Array) -> Array:
+    rest = fmod(x, y)
+    return jnp.where((rest != 0) & ((y < 0) != (rest < 0)), rest + y, rest)
+
+
+@lowering(aten.pow, special_values={"exponent": _CHEAP_EXPONENTS})
+def power(base: Scalar, exponent: Scalar) -> Array:
+    dtype = math_dtype(context.result_dtype())
+    base = cast(base, np.int8 if dtype == np.bool_ else dtype)
+    if isinstance(exponent, int | float) and exponent in _CHEAP_EXPONENTS:
+        require(
+            exponent > 0 or not is_exact(dtype),
+            "Integers to negative integer powers are not allowed.",
+        )
+        if exponent == int(exponent):
+            return lax.integer_pow(base, int(exponent))
+        return lax.sqrt(base) if exponent > 0 else lax.rsqrt(base)
+    exponent = cast(exponent, base.dtype)
+    if not is_exact(dtype):
+        return jnp.where(exponent == 0, 1, jnp.power(base, exponent))
+    return _integer_power(*jnp.broadcast_arrays(base, exponent))
+
+
+def _integer_power(base: Array, exponent: Array) -> Array:
+    """By squaring. JAX's own reads only six bits of the exponent."""
+
+    def next_bit(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        product, square, bits = state
+        return jnp.where(bits & 1, product * square, product), square * square, bits >> 1
+
+    start = (jnp.ones_like(base), base, exponent)
+    result = lax.fori_loop(0, 8 * base.dtype.itemsize, next_bit, start)[0]
+    of_unit = jnp.where(exponent & 1, base, 1)
+    return jnp.where(exponent < 0, jnp.where(jnp.abs(base) == 1, of_unit, 0), result)
+
+
+@pointwise(aten.clamp)
+def clamp(x: Array, low: Array | None, high: Array | None) -> Array:
+    x = x if low is None else jnp.maximum(x, low)
+    return x if high is None else jnp.minimum(x, high)
+
+
+@lowering(aten.where.self)
+def where(condition: Array, x: Array, y: Array) -> Array:
+    dtype = context.result_dtype()
+    return jnp.where(cast(condition, np.bool_), cast(x, dtype), cast(y, dtype))
+
+
+@lowering(aten.masked_fill, in_range=["value"])
+def masked_fill(x: Array, mask: Array, value: Scalar) -> Array:
+    return jnp.where(mask, cast(value, x.dtype), x)
+
+
+@pointwise(aten.bitwise_left_shift, aten.__lshift__)
+def shift_left(x: Array, bits: Array) -> Array:
+    return jnp.left_shift(x, bits)
+
+
+@pointwise(aten.bitwise_right_shift, aten.__rshift__)
+def shift_right(x: Array, bits: Array) -> Array:
+    return jnp.right_shift(x, bits)
+
+
+@lowering(aten.complex)
+def make_complex(real: Array, imaginary: Array) -> Array:
+    return lax.complex(*jnp.broadcast_arrays(real, imaginary))
+
+
+@pointwise(aten.sign, aten.sgn)
+def sign(x: Array) -> Array:
+    if is_complex(x.dtype):
+        return jnp.sign(x)
+    return x if x.dtype == np.bool_ else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)

@@ -1,0 +1,125 @@
+"""What a lowering may ask about the call it is lowering, beyond its arguments."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+from torchtpu.runtime.dtypes import jax_dtype
+from torchtpu.runtime.errors import DeviceIndexError
+
+_PRECISIONS = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST)
+_OFFSET_PER_DRAW = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    error: type[Exception]
+    message: str
+
+
+@dataclasses.dataclass
+class Effects:
+    """What the lowerings of one node used and produced besides tensors."""
+
+    precision: int
+    seed: Array
+    offset: Array
+    used_precision: bool = False
+    draws: int = 0
+    checks: list[Check] = dataclasses.field(default_factory=list)
+    passed: list[Array] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One op on meta tensors. `results` is flat, with the arguments it writes at the end."""
+
+    name: str
+    arguments: Sequence[Any]
+    results: Sequence[Any]
+    effects: Effects
+
+
+_current: contextvars.ContextVar[Call] = contextvars.ContextVar("call")
+
+
+@contextlib.contextmanager
+def lowering_of(call: Call) -> Iterator[None]:
+    token = _current.set(call)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def element(index: int) -> contextlib.AbstractContextManager[None]:
+    """Narrow a call on tensor lists to the call on their items at `index`."""
+    call = _current.get()
+    arguments = [item[index] if isinstance(item, list) else item for item in call.arguments]
+    return lowering_of(Call(call.name, arguments, [call.results[index]], call.effects))
+
+
+def result_dtype(index: int = 0) -> np.dtype:
+    return jax_dtype(_current.get().results[index].dtype)
+
+
+def result_shape(index: int = 0) -> tuple[int, ...]:
+    return tuple(_current.get().results[index].shape)
+
+
+def promoted_dtype(count: int = 2) -> np.dtype:
+    """The common dtype of the first `count` arguments, by PyTorch's rules."""
+    arguments = _current.get().arguments[:count]
+    kind = ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH
+    return jax_dtype(elementwise_dtypes(*arguments, type_promotion_kind=kind)[1])
+
+
+def count(x: Array, axes: Sequence[int]) -> int:
+    """How many elements lie along `axes`, for lowerings that compute with that number."""
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def precision(dtype: np.dtype) -> lax.Precision:
+    """How precisely the matrix unit multiplies operands of this dtype."""
+    if dtype not in (np.float32, np.complex64):
+        return lax.Precision.HIGHEST if np.dtype(dtype).itemsize > 2 else lax.Precision.DEFAULT
+    effects = _current.get().effects
+    effects.used_precision = True
+    return _PRECISIONS[effects.precision]
+
+
+def random_state() -> tuple[Array, Array]:
+    """The generator's seed and the offset of a new draw, both int64."""
+    effects = _current.get().effects
+    effects.draws += 1
+    return effects.seed, effects.offset + _OFFSET_PER_DRAW * (effects.draws - 1)
+
+
+def key_at(seed: Array, offset: Array) -> Array:
+    def words(number: Array) -> list[Array]:
+        return [part.astype(jnp.uint32) for part in (number, number >> 32)]
+
+    key = jax.random.wrap_key_data(jnp.stack(words(seed)), impl="threefry2x32")
+    return functools.reduce(jax.random.fold_in, words(offset), key)
+
+
+def random_key() -> Array:
+    return key_at(*random_state())
+
+
+def check(passed: Array, message: str, error: type[Exception] = DeviceIndexError) -> Array:
+    """Raise `error` at the next host read unless all of `passed` is true. Returns whether it is."""
+    call = _current.get()
+    call.effects.checks.append(Check(error, f"{call.name}: {message}"))
+    call.effects.passed.append(jnp.all(passed))
+    return call.effects.passed[-1]

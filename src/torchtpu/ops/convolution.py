@@ -1,0 +1,112 @@
+"""Convolutions of any rank, plain and transposed."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torchtpu.ops import context
+from torchtpu.ops.numerics import along, cast, per_axis, widen
+from torchtpu.ops.table import aten, lowering, precondition, require
+
+Ints = Sequence[int]
+
+
+def _convolve(
+    x: Array,
+    weight: Array,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> Array:
+    rank = weight.ndim - 2
+    stride, padding, dilation, output_padding = (
+        per_axis(values, rank) for values in (stride, padding, dilation, output_padding)
+    )
+    pads = [(pad, pad) for pad in padding]
+    if transposed:
+        kernel = weight.shape[2:]
+        grouped = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:]).swapaxes(
+            1, 2
+        )
+        weight = jnp.flip(grouped.reshape(-1, *grouped.shape[2:]), range(2, 2 + rank))
+        edges = [d * (k - 1) - pad for d, k, pad in zip(dilation, kernel, padding, strict=True)]
+        pads = [(edge, edge + extra) for edge, extra in zip(edges, output_padding, strict=True)]
+    return lax.conv_general_dilated(
+        x,
+        weight,
+        window_strides=[1] * rank if transposed else stride,
+        padding=pads,
+        lhs_dilation=stride if transposed else None,
+        rhs_dilation=dilation,
+        feature_group_count=groups,
+        precision=context.precision(x.dtype),
+    )
+
+
+@lowering(aten.convolution)
+def convolution(x: Array, weight: Array, bias: Array | None, *layout: object) -> Array:
+    y = _convolve(x, weight, *layout)  # type: ignore[arg-type]
+    return y if bias is None else widen(y) + along(widen(bias), 1, y.ndim)
+
+
+@lowering(aten.convolution_backward)
+def convolution_backward(
+    grad: Array, x: Array, weight: Array, bias_sizes: Ints | None, *layout_and_mask: Ints
+) -> tuple[Array | None, ...]:
+    *layout, wanted = layout_and_mask
+    _, pull_back = jax.vjp(lambda a, b: _convolve(a, b, *layout), x, weight)  # type: ignore[arg-type]
+    grad_x, grad_weight = pull_back(cast(grad, x.dtype))
+    grad_bias = widen(grad).sum((0, *range(2, grad.ndim)))
+    grads = (grad_x, grad_weight, grad_bias)
+    return tuple(item if keep else None for item, keep in zip(grads, wanted, strict=True))
+
+
+@precondition(aten.convolution)
+def _check_convolution(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    output_padding: Ints,
+    groups: int,
+) -> None:
+    require(weight.dim() >= 3, "weight should have at least three dimensions")
+    require(groups > 0, "non-positive groups is not supported")
+    require(min(stride) > 0, "non-positive stride is not supported")
+    require(min((*padding, *output_padding)) >= 0, "negative padding is not supported")
+    require(min(dilation) > 0, "dilation should be greater than zero")
+    require(
+        x.dim() == weight.dim(),
+        f"Expected {weight.dim()}-dimensional input for weight of size {list(weight.shape)}, "
+        f"but got input of size {list(x.shape)} instead",
+    )
+    described = f"Given groups={groups}, weight of size {list(weight.shape)}"
+    require(
+        weight.size(0) % groups == 0,
+        f"{described}, expected weight to be divisible by {groups} at dimension 0",
+    )
+    channels = weight.size(0) if transposed else weight.size(1) * groups
+    require(
+        x.size(1) == channels,
+        f"{described}, expected input{list(x.shape)} to have {channels} channels, "
+        f"but got {x.size(1)} channels instead",
+    )
+    features = weight.size(1) * groups if transposed else weight.size(0)
+    require(
+        bias is None or bias.shape == (features,),
+        f"{described}, expected bias to be 1-dimensional with {features} elements",
+    )
+    for name, other in (("weight", weight), ("bias", x if bias is None else bias)):
+        require(
+            other.dtype == x.dtype,
+            f"Input type ({x.dtype}) and {name} type ({other.dtype}) should be the same",
+        )

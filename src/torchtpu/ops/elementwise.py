@@ -1,0 +1,40 @@
+"""Factories for ops that work element by element."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from torchtpu.ops import context
+from torchtpu.ops.numerics import cast, math_dtype
+from torchtpu.ops.table import Op, lowering
+
+Function = Callable[..., Array]
+
+
+def pointwise(*ops: Op, **options: Any) -> Callable[[Function], Function]:
+    """Register a function whose positional numbers and arrays come in the dtype to compute in."""
+
+    def register(function: Function) -> Function:
+        @lowering(*ops, **options)
+        @functools.wraps(function)
+        def lowered(*args: Any, **kwargs: Any) -> Array:
+            dtype = math_dtype(context.result_dtype())
+            is_numeric = (Array, int, float, complex)
+            args = tuple(cast(x, dtype) if isinstance(x, is_numeric) else x for x in args)
+            return jnp.broadcast_to(function(*args, **kwargs), context.result_shape())
+
+        return function
+
+    return register
+
+
+def predicate(op: Op, function: Function) -> None:
+    """Register a function that sees its arguments in their common dtype."""
+
+    @lowering(op)
+    def lowered(*args: Any) -> Array:
+        dtype = context.promoted_dtype(len(args))
+        return function(*(cast(x, dtype) for x in args))

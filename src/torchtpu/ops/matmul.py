@@ -1,0 +1,64 @@
+"""Matrix products."""
+
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from torchtpu.ops import context
+from torchtpu.ops.arithmetic import scaled
+from torchtpu.ops.numerics import DType, Scalar, cast, math_dtype
+from torchtpu.ops.table import aten, lowering, precondition, require
+
+_SCALES = {"special_values": {"alpha": [1], "beta": [0, 1]}}
+
+
+def contract(x: Array, y: Array, dimensions: lax.DotDimensionNumbers) -> Array:
+    """Narrow floats accumulate in float32, and the result stays so."""
+    return lax.dot_general(
+        x,
+        y,
+        dimensions,
+        precision=context.precision(x.dtype),
+        preferred_element_type=math_dtype(x.dtype),
+    )
+
+
+@lowering(aten.mm, aten.bmm, aten.mv, aten.dot)
+def matmul(x: Array, y: Array, out_dtype: DType = None) -> Array:
+    batch = tuple(range(x.ndim - 2))
+    return contract(x, y, (((x.ndim - 1,), (len(batch),)), (batch, batch)))
+
+
+@lowering(aten.vdot)
+def vdot(x: Array, y: Array) -> Array:
+    return matmul(jnp.conj(x), y)
+
+
+def _plus(bias: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
+    product = scaled(product, alpha)
+    ignores_bias = not isinstance(beta, Array) and beta == 0  # Even its NaNs.
+    return product if ignores_bias else product + scaled(cast(bias, product.dtype), beta)
+
+
+@lowering(aten.addmm, aten.baddbmm, aten.addmv, **_SCALES)
+def add_matmul(
+    bias: Array, x: Array, y: Array, out_dtype: DType = None, *, beta: Scalar, alpha: Scalar
+) -> Array:
+    return _plus(bias, matmul(x, y), beta, alpha)
+
+
+@lowering(aten.addbmm, **_SCALES)
+def add_summed_matmuls(bias: Array, x: Array, y: Array, beta: Scalar, alpha: Scalar) -> Array:
+    return _plus(bias, contract(x, y, (((0, 2), (0, 1)), ((), ()))), beta, alpha)
+
+
+@precondition(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
+@precondition(aten.addmm.default, aten.baddbmm.default, aten.addmv, aten.addbmm)
+def _same_dtypes(*operands: torch.Tensor, **_: object) -> None:
+    dtypes = [operand.dtype for operand in operands]
+    require(
+        len(set(dtypes)) == 1,
+        "The operands of a matrix product must have the same dtype, but got "
+        f"{' and '.join(map(str, dtypes))}. Convert them with .to().",
+    )
+    require(dtypes[0] != torch.bool, "Matrix products are not implemented for 'Bool'.")

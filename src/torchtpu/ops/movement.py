@@ -1,0 +1,62 @@
+"""Ops that copy elements without computing on them."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from torchtpu.ops import context
+from torchtpu.ops.numerics import Scalar, axes_of, cast
+from torchtpu.ops.table import aten, lowering
+
+
+@lowering(aten.copy.default)
+def copy(target: Array, source: Scalar, non_blocking: bool) -> Array:
+    return jnp.broadcast_to(cast(source, target.dtype), target.shape)
+
+
+@lowering(aten._copy_from.default, mutates=["dst"], use_meta=False)
+def copy_from(source: Array, target: Array, non_blocking: bool) -> tuple[None, Array]:
+    return None, copy(target, source, non_blocking)
+
+
+@lowering(aten.cat)
+def cat(arrays: Sequence[Array], dim: int) -> Array:
+    filled = [cast(array, context.result_dtype()) for array in arrays if array.size]
+    return jnp.concatenate(filled, dim)
+
+
+@lowering(aten.stack)
+def stack(arrays: Sequence[Array], dim: int) -> Array:
+    return jnp.stack([cast(array, context.result_dtype()) for array in arrays], dim)
+
+
+@lowering(aten.flip)
+def flip(x: Array, dims: Sequence[int]) -> Array:
+    return lax.rev(x, axes_of(x, dims)) if dims else x
+
+
+@lowering(aten.repeat)
+def repeat(x: Array, repeats: Sequence[int]) -> Array:
+    return jnp.tile(x, repeats)
+
+
+@lowering(aten.constant_pad_nd, in_range=["value"])
+def constant_pad(x: Array, pad: Sequence[int], value: Scalar) -> Array:
+    edges = [(low, high, 0) for low, high in zip(pad[-2::-2], pad[::-2], strict=True)]
+    return lax.pad(x, cast(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(edges)) + edges)
+
+
+def _diagonals(x: Array) -> Array:
+    rows, columns = x.shape[-2:]
+    return lax.iota(jnp.int32, columns) - lax.iota(jnp.int32, rows)[:, None]
+
+
+@lowering(aten.tril, operands=["diagonal"])
+def tril(x: Array, diagonal: Scalar) -> Array:
+    return jnp.where(_diagonals(x) <= diagonal, x, jnp.zeros_like(x))
+
+
+@lowering(aten.triu, operands=["diagonal"])
+def triu(x: Array, diagonal: Scalar) -> Array:
+    return jnp.where(_diagonals(x) >= diagonal, x, jnp.zeros_like(x))

@@ -1,0 +1,1 @@
+"""The PJRT client, compilation and its caches, transfers and statistics."""

@@ -1,0 +1,115 @@
+"""The folder of compiled programs: checksummed files, bounded in total size."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from torchtpu.native.folders import program_folder
+from torchtpu.runtime.notices import warn_once
+
+_SUFFIX = ".program"
+_DEFAULT_MEGABYTES = 2048
+_CHECKSUM_BYTES = hashlib.sha256().digest_size
+# Scanning the folder is slow, so it waits until this share of the limit has been written.
+_TRIM_INTERVAL = 0.1
+
+_written_since_trim: int | None = None
+
+
+class Entry(NamedTuple):
+    last_used: float
+    nbytes: int
+    path: Path
+
+
+def size_limit() -> int:
+    text = os.environ.get("TORCH_TPU_CACHE_MAX_MB", "").strip() or str(_DEFAULT_MEGABYTES)
+    if not text.isdecimal():
+        raise ValueError(
+            f"TORCH_TPU_CACHE_MAX_MB is {text!r}. Set it to a whole number of megabytes, "
+            "or to 0 to turn the disk cache off."
+        )
+    return int(text) << 20
+
+
+def read(name: str) -> bytes | None:
+    """None when the entry is missing or damaged."""
+    path = program_folder() / (name + _SUFFIX)
+    if not size_limit() or not os.path.exists(path):
+        return None
+    try:
+        _check_private(path.parent)
+        data = path.read_bytes()
+    except OSError as error:
+        _warn_unusable(error)
+        return None
+    with contextlib.suppress(OSError):
+        path.touch()
+    checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
+    return payload if checksum == _checksum(name, payload) else None
+
+
+def write(name: str, payload: bytes) -> None:
+    global _written_since_trim
+    folder = program_folder()
+    if len(payload) >= size_limit():
+        return
+    try:
+        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        _check_private(folder)
+        # With the suffix, what a killed process leaves behind is evicted like any entry.
+        with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as file:
+            try:
+                file.write(_checksum(name, payload) + payload)
+                file.flush()
+                Path(file.name).replace(folder / (name + _SUFFIX))
+            finally:
+                Path(file.name).unlink(missing_ok=True)
+        written = size_limit() if _written_since_trim is None else _written_since_trim
+        _written_since_trim = written + len(payload)
+        if _written_since_trim > size_limit() * _TRIM_INTERVAL:
+            _written_since_trim = 0
+            trim(int(size_limit() * (1 - _TRIM_INTERVAL)))
+    except OSError as error:
+        _warn_unusable(error)
+
+
+def entries() -> list[Entry]:
+    found = []
+    for path in program_folder().glob("*" + _SUFFIX):
+        with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
+            status = path.stat()
+            found.append(Entry(status.st_mtime, status.st_size, path))
+    return found
+
+
+def trim(nbytes: int) -> None:
+    """Remove the entries used longest ago, until the rest fit in `nbytes`."""
+    kept = 0
+    for entry in sorted(entries(), reverse=True):
+        kept += max(entry.nbytes, 1)
+        if kept > nbytes:
+            entry.path.unlink(missing_ok=True)
+
+
+def _checksum(name: str, payload: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + payload).digest()
+
+
+def _check_private(folder: Path) -> None:
+    """Entries are executable code, so nobody else may be able to plant one."""
+    status = folder.stat()
+    if status.st_uid not in (os.geteuid(), 0) or status.st_mode & 0o022:
+        raise PermissionError(f"other users can write to {folder}")
+
+
+def _warn_unusable(error: OSError) -> None:
+    warn_once(
+        "disk cache",
+        f"torchtpu cannot use its disk cache, so later runs will compile again: {error}. "
+        "Set TORCH_TPU_CACHE_DIR to a folder of your own that has room.",
+    )

@@ -1,0 +1,56 @@
+"""Executables on disk, keyed by a program's structure so that a hit skips lowering too."""
+
+import functools
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jaxlib.version
+import torch
+
+from torchtpu.runtime import cache_files, client, jax_internals
+
+
+@functools.cache
+def _toolchain() -> dict[str, object]:
+    """Everything besides the program that its executable depends on."""
+    device = client.device()
+    package = Path(__file__).parent.parent
+    sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
+    return {
+        "torchtpu": sources.hexdigest(),
+        "torch": (torch.__version__, torch.version.git_version),
+        "jax": (jax.__version__, jaxlib.version.__version__),
+        "runtime": (device.platform, device.client.platform_version),
+        "hardware": (device.device_kind, jax_internals.hardware_fingerprint(device)),
+        "flags": [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
+    }
+
+
+def _name(key: object) -> str:
+    return hashlib.sha256(repr((_toolchain(), key)).encode()).hexdigest()[:40]
+
+
+def load(key: object) -> tuple[Any, Any] | None:
+    """The description and the executable that were stored under `key`."""
+    payload = cache_files.read(_name(key))
+    if payload is None:
+        return None
+    description, _, serialized = payload.partition(b"\n")
+    try:
+        return json.loads(description), jax_internals.deserialize(serialized, client.device())
+    except jax.errors.JaxRuntimeError:
+        return None
+
+
+def store(key: object, description: Any, executable: Any) -> None:
+    if not cache_files.size_limit():
+        return
+    try:
+        serialized = jax_internals.serialize(executable)
+    except jax.errors.JaxRuntimeError:  # Some programs, such as those with callbacks, cannot be.
+        return
+    cache_files.write(_name(key), json.dumps(description).encode() + b"\n" + serialized)

@@ -1,0 +1,20 @@
+"""The errors that device work raises."""
+
+import torch
+
+
+class DeviceIndexError(IndexError, RuntimeError):
+    """A bad index. PyTorch raises either type for one, depending on the op."""
+
+
+class NonFiniteError(FloatingPointError, RuntimeError):
+    """An op produced a NaN or an infinity while `check_finite` was on."""
+
+
+def explain(error: Exception) -> Exception:
+    """A failure of XLA's as PyTorch would report it, without a traceback that holds tensors."""
+    if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        return torch.OutOfMemoryError(
+            f"tpu is out of memory. Free some tensors or use a smaller batch. XLA said: {error}"
+        )
+    return RuntimeError(": ".join([*getattr(error, "__notes__", ["tpu failed"]), str(error)]))

@@ -1,0 +1,50 @@
+"""Which PJRT client stands behind the device. Nothing here imports JAX."""
+
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+import _torchtpu_boot
+from torchtpu.runtime import environment
+from torchtpu.runtime.notices import warn_once
+
+PLATFORMS = ("tpu", "cuda", "cpu")
+_CUDA_PLUGINS = ("jax_cuda13_plugin", "jax_cuda12_plugin")
+
+
+@functools.cache
+def chosen_platform() -> str:
+    if forced := environment.choice("TORCH_TPU_PLATFORM", PLATFORMS):
+        return forced
+    if _torchtpu_boot.find_chips():
+        return "tpu"
+    return "cuda" if _jax_can_use_a_gpu() else "cpu"
+
+
+def platform() -> str:
+    """Where XLA runs the device's programs: `"tpu"`, or the stand-in `"cuda"` or `"cpu"`."""
+    name = chosen_platform()
+    if name != "tpu":
+        warn_once(
+            "stand-in",
+            f"The tpu device is not running on a TPU: XLA's {name} client is its stand-in. "
+            "Timings say nothing about a TPU.",
+        )
+    return name
+
+
+def keep_libtpu_off_the_network() -> None:
+    """Without a chip, libtpu would ask the cloud metadata server for one."""
+    if not _torchtpu_boot.find_chips():
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+
+
+def _jax_can_use_a_gpu() -> bool:
+    allowed = os.environ.get("JAX_PLATFORMS") or "cuda"
+    return (
+        bool({"cuda", "gpu"} & set(allowed.split(",")))
+        and os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1")
+        and Path("/dev/nvidiactl").exists()
+        and any(importlib.util.find_spec(plugin) for plugin in _CUDA_PLUGINS)
+    )
