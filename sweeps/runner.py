@@ -1,0 +1,59 @@
+"""Runs cases in forked workers, so that a crash or a hang costs one case."""
+
+import collections
+import multiprocessing
+import multiprocessing.connection
+import time
+
+import torch
+
+from sweeps.cases import Outcome, run_case
+
+_SECONDS_PER_CASE = 300
+
+
+def _serve(connection, cases, run):
+    torch.set_num_threads(1)
+    while (index := connection.recv()) is not None:
+        connection.send(run(cases[index]))
+
+
+class _Worker:
+    def __init__(self, cases, run):
+        self.connection, theirs = multiprocessing.Pipe()
+        context = multiprocessing.get_context("fork")  # The parent never starts the device.
+        self.process = context.Process(target=_serve, args=(theirs, cases, run), daemon=True)
+        self.process.start()
+        theirs.close()
+
+    def start(self, index):
+        self.index, self.deadline = index, time.monotonic() + _SECONDS_PER_CASE
+        self.connection.send(index)
+
+
+def run_all(cases, jobs, run=run_case):
+    """Yield each case's outcome as it finishes."""
+    waiting = collections.deque(range(len(cases)))
+    idle, busy = [], []
+    while waiting or busy:
+        while waiting and len(busy) < jobs:
+            busy.append(idle.pop() if idle else _Worker(cases, run))
+            busy[-1].start(waiting.popleft())
+        ready = multiprocessing.connection.wait([worker.connection for worker in busy], 5)
+        for worker in list(busy):
+            if worker.connection not in ready:
+                if time.monotonic() > worker.deadline:
+                    worker.process.kill()
+                continue
+            busy.remove(worker)
+            try:
+                outcome = worker.connection.recv()
+                idle.append(worker)
+            except EOFError:
+                worker.process.join()
+                case = cases[worker.index]
+                message = f"the worker died or hung (exit code {worker.process.exitcode})"
+                outcome = Outcome(case.suite, case.entry, case.check, "fail", message=message)
+            yield outcome
+    for worker in idle:
+        worker.process.kill()
