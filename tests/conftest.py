@@ -1,0 +1,40 @@
+import os
+import shutil
+import tempfile
+
+# Before torch, which may load torchtpu. Tests never touch the user's compiled programs.
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("TORCH_TPU_HOST_FALLBACK", "error")
+os.environ["TORCH_TPU_CACHE_DIR"] = _programs = tempfile.mkdtemp(prefix="torchtpu-tests-")
+
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+import torchtpu  # noqa: E402, F401
+
+
+@pytest.fixture(params=["debug", "strict", "fused"])
+def mode(request):
+    with torch.tpu.set_eager_mode(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def fused():
+    with torch.tpu.set_eager_mode("fused"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start():
+    torch.manual_seed(0)
+    torch.tpu.reset_stats()
+    yield
+    if torch.tpu.is_initialized():
+        torch.tpu.synchronize()  # An error that a test left on the device is that test's.
+
+
+def pytest_unconfigure():
+    torch.tpu.wait_for_compiles()
+    shutil.rmtree(_programs, ignore_errors=True)

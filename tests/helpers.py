@@ -1,0 +1,55 @@
+import copy
+import os
+import subprocess
+import sys
+import textwrap
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+
+def to(device, tree):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to(device, copy=True), tree)
+
+
+def assert_same(actual, expected, **tolerances):
+    torch.testing.assert_close(to("cpu", actual), to("cpu", expected), equal_nan=True, **tolerances)
+
+
+def assert_matches_cpu(function, *inputs, **tolerances):
+    assert_same(function(*to("tpu", inputs)), function(*to("cpu", inputs)), **tolerances)
+
+
+def on_both(module):
+    return module, copy.deepcopy(module).to("tpu")
+
+
+def warm_up(step, times=4):
+    """Run a loop's body until its fused programs are in place, then zero the statistics."""
+    for _ in range(times):
+        step()
+        torch.tpu.wait_for_compiles()
+    torch.tpu.reset_stats()
+
+
+def start_python(code, python=sys.executable, cwd=None, **variables):
+    """Run `code` in a new process. A variable that is None is unset."""
+    environment = {k: str(v) for k, v in (os.environ | variables).items() if v is not None}
+    command = [python, "-c", textwrap.dedent(code)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=environment, cwd=cwd, text=True, **pipes)
+
+
+def finish(process, succeeds=True):
+    """The process's standard output and error."""
+    output, errors = process.communicate(timeout=600)
+    assert (process.returncode == 0) == succeeds, errors
+    return output.strip(), errors
+
+
+def run_python(code, **options):
+    return finish(start_python(code, **options))[0]
+
+
+def error_of_python(code, **options):
+    return finish(start_python(code, **options), succeeds=False)[1].strip().splitlines()[-1]
