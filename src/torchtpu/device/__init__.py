@@ -3,6 +3,7 @@
 import sys as _sys
 
 from torchtpu.device import modes as _modes
+from torchtpu.device import profiler
 from torchtpu.device import random as _random
 from torchtpu.device import selection as _selection
 from torchtpu.device.matmul_precision import Precision, precision
@@ -96,6 +97,7 @@ __all__ = [
     "memory_stats",
     "platform",
     "precision",
+    "profiler",
     "reset_peak_memory_stats",
     "reset_stats",
     "seed",

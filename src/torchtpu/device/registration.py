@@ -1,6 +1,7 @@
 """Makes `"tpu"` a PyTorch device, without starting the runtime."""
 
 import sys
+import threading
 
 import torch
 
@@ -38,8 +39,20 @@ def register() -> None:
     torch.utils.rename_privateuse1_backend(_NAME)
     torch._register_device_module(_NAME, sys.modules["torchtpu.device"])
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    torch.set_autocast_dtype(_NAME, torch.bfloat16)
+    _default_autocast_to_bfloat16()
     modes.set_eager_mode(mode, check_finite=check_finite)
+
+
+def _default_autocast_to_bfloat16() -> None:
+    """PyTorch keeps this default for each thread, and starts each thread at float16."""
+    profiler = threading.getprofile()
+
+    def at_thread_start(*_: object) -> None:
+        torch.set_autocast_dtype(_NAME, torch.bfloat16)
+        sys.setprofile(profiler)
+
+    torch.set_autocast_dtype(_NAME, torch.bfloat16)
+    threading.setprofile(at_thread_start)
 
 
 def _start() -> None:

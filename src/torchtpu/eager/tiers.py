@@ -89,9 +89,9 @@ def _improve(
     is_single = len(program.steps) == 1
     # Fusion changes rounding, so here the switch must not depend on timing or on the disk.
     on_schedule = torch.are_deterministic_algorithms_enabled() or _is_distributed()
-    if not is_single:
-        if history.has_failed or history.is_compiling or (on_schedule and not history.is_hot):
-            return None
+    must_wait = history.is_compiling or (on_schedule and not history.is_hot)
+    if not is_single and (history.has_failed or must_wait):
+        return None
     if found := disk_cache.load((program.digest, wanted)):
         totals.disk_hits += 1
         (outputs, donated), loaded = found

@@ -57,7 +57,7 @@ def check_overlap(rule: Rule, given: Sequence[Any]) -> None:
             not (Geometry.of(target).is_expanded and target.numel())
             or rule.variant.overloadpacket in _FILLS,
             f"{name}: unsupported operation: more than one element of the written-to tensor refers "
-            "to a single memory location. Please clone() the tensor before performing the operation.",
+            "to a single memory location. Please clone() the tensor first.",
         )
     sources = [
         tensor

@@ -55,11 +55,13 @@ def examples(op: OpOverload, arguments: Sequence[Any]) -> list[Any]:
             values[position] = _META
         elif argument.name == "pin_memory":
             values[position] = None
-        elif _takes_tensor(argument) and isinstance(value, complex | float | int):
-            if not takes_numbers:
-                beside = next(iter(tensors_in(values)), value)
-                dtype = torch.result_type(beside, value)
-                values[position] = torch.empty((), dtype=dtype, device=_META)
+        elif (
+            _takes_tensor(argument)
+            and isinstance(value, complex | float | int)
+            and not takes_numbers
+        ):
+            beside = next(iter(tensors_in(values)), value)
+            values[position] = torch.empty((), dtype=torch.result_type(beside, value), device=_META)
     return values
 
 

@@ -64,12 +64,14 @@ def is_written(argument: torch.Argument) -> bool:
 
 @functools.cache
 def rule_for(variant: OpOverload) -> Rule:
-    if variant not in table.LOWERINGS and variant not in table.STEPWISE:
-        if twin := _functional_twin(variant):
-            has_own_rule = twin.op in table.LOWERINGS or twin.op in table.STEPWISE
-            if has_own_rule or twin.decomposition:
-                return twin
+    twin = None if _has_own_rule(variant) else _functional_twin(variant)
+    if twin and (_has_own_rule(twin.op) or twin.decomposition):
+        return twin
     return Rule(variant, variant)
+
+
+def _has_own_rule(op: OpOverload) -> bool:
+    return op in table.LOWERINGS or op in table.STEPWISE
 
 
 def _functional_twin(variant: OpOverload) -> Rule | None:

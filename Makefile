@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: install demo test lint sweep bench
+
+install: $(INSTALLED)
+	@$(BIN)/torchtpu build >/dev/null
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --upgrade pip
+	$(BIN)/pip install torch==2.13.0
+	$(BIN)/pip install --editable ".[dev,tpu]"
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+sweep: install
+	mkdir -p build && rm -f build/sweep.jsonl
+	$(BIN)/python -m sweeps --output build/sweep.jsonl
+	$(BIN)/python -m sweeps.report build/sweep.jsonl > docs/operators.md
+
+bench: install
+	$(BIN)/python -m benchmarks
