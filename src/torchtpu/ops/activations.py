@@ -3,11 +3,12 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from torchtpu.ops import context
 from torchtpu.ops.elementwise import pointwise
-from torchtpu.ops.numerics import DType, axes_of, cast, math_dtype, widen
+from torchtpu.ops.numerics import DType, Scalar, axes_of, cast, math_dtype, widen
 from torchtpu.ops.table import aten, lowering
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -21,6 +22,85 @@ def relu(x: Array) -> Array:
 @pointwise(aten.threshold_backward, special_values={"threshold": [0]})
 def threshold_backward(grad: Array, x: Array, threshold: Array) -> Array:
     return jnp.where(x <= threshold, 0, grad)
+
+
+@pointwise(aten.threshold)
+def threshold(x: Array, limit: Array, value: Array) -> Array:
+    return jnp.where(x <= limit, value, x)
+
+
+@pointwise(aten.leaky_relu)
+def leaky_relu(x: Array, slope: Array) -> Array:
+    return jnp.where(x > 0, x, x * slope)
+
+
+@pointwise(aten.leaky_relu_backward)
+def leaky_relu_backward(grad: Array, x: Array, slope: Array, is_result: Array) -> Array:
+    return jnp.where(x > 0, grad, grad * slope)
+
+
+@pointwise(aten.hardtanh)
+def hardtanh(x: Array, low: Array, high: Array) -> Array:
+    return jnp.minimum(jnp.maximum(x, low), high)
+
+
+@pointwise(aten.hardtanh_backward)
+def hardtanh_backward(grad: Array, x: Array, low: Array, high: Array) -> Array:
+    return jnp.where((x <= low) | (x >= high), 0, grad)
+
+
+@pointwise(aten.elu)
+def elu(x: Array, alpha: Array, scale: Scalar, input_scale: Array) -> Array:
+    return scale * jnp.where(x > 0, x, alpha * lax.expm1(x * input_scale))
+
+
+@pointwise(aten.celu, special_values={"alpha": [0]})  # So that the meta kernel refuses it.
+def celu(x: Array, alpha: Array) -> Array:
+    return elu(x, alpha, 1, 1 / alpha)
+
+
+@pointwise(aten.elu_backward)
+def elu_backward(
+    grad: Array, alpha: Array, scale: Array, input_scale: Array, is_result: Array, x: Array
+) -> Array:
+    below = jnp.where(is_result, x + alpha * scale, alpha * scale * lax.exp(x * input_scale))
+    return grad * jnp.where(x <= 0, input_scale * below, scale)
+
+
+@pointwise(aten.softplus)
+def softplus(x: Array, beta: Array, limit: Array) -> Array:
+    return jnp.where(x * beta > limit, x, lax.log1p(lax.exp(x * beta)) / beta)
+
+
+@pointwise(aten.softplus_backward)
+def softplus_backward(grad: Array, x: Array, beta: Array, limit: Array) -> Array:
+    return jnp.where(x * beta > limit, grad, grad * lax.logistic(x * beta))
+
+
+@pointwise(aten.mish_backward.default)
+def mish_backward(grad: Array, x: Array) -> Array:
+    gate = lax.tanh(lax.log1p(lax.exp(x)))
+    return grad * (gate + x * lax.logistic(x) * (1 - gate * gate))
+
+
+def _is_shrunk(x: Array, width: Array) -> Array:
+    return jnp.abs(x) <= widen(cast(width, context.result_dtype()))
+
+
+@pointwise(aten.hardshrink)
+def hardshrink(x: Array, width: Array) -> Array:
+    return jnp.where(_is_shrunk(x, width), 0, x)
+
+
+@pointwise(aten.softshrink)
+def softshrink(x: Array, width: Array) -> Array:
+    context.check(width >= 0, "lambda must be greater or equal to 0", RuntimeError)
+    return jnp.where(jnp.abs(x) <= width, 0, x - jnp.copysign(width, x))
+
+
+@pointwise(aten.hardshrink_backward, aten.softshrink_backward)
+def shrink_backward(grad: Array, x: Array, width: Array) -> Array:
+    return jnp.where(_is_shrunk(x, width), 0, grad)
 
 
 def _gelu_tanh(x: Array) -> Array:
@@ -96,3 +176,16 @@ def softmax_backward(grad: Array, y: Array, dim: int, input_dtype: DType) -> Arr
 def log_softmax_backward(grad: Array, y: Array, dim: int, input_dtype: DType) -> Array:
     grad = widen(grad)
     return grad - lax.exp(widen(y)) * grad.sum(axes_of(y, dim), keepdims=True)
+
+
+@lowering(aten._masked_softmax, use_meta=False)
+def masked_softmax(x: Array, mask: Array, dim: int | None, mask_type: int | None) -> Array:
+    if mask_type == 1 and mask.ndim == 2 and x.ndim == 4:  # It marks each sequence's padding.
+        mask = mask[:, None, None]
+    return cast(softmax(jnp.where(mask, -np.inf, x), -1 if dim is None else dim), x.dtype)
+
+
+@lowering(aten._masked_softmax_backward, use_meta=False)
+def masked_softmax_backward(grad: Array, y: Array, mask: Array, dim: int | None) -> Array:
+    result = softmax_backward(grad, jnp.where(mask, 0, y), -1 if dim is None else dim, y.dtype)
+    return cast(result, grad.dtype)

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from torchtpu.ops import context
-from torchtpu.ops.elementwise import pointwise, predicate
+from torchtpu.ops.elementwise import divide, pointwise, predicate
 from torchtpu.ops.numerics import Scalar, cast, is_complex, is_exact, math_dtype
 from torchtpu.ops.table import aten, lowering, require
 
@@ -103,7 +103,9 @@ def floor_divide(x: Array, y: Array) -> Array:
         return jnp.floor_divide(x, y)
     rest = jnp.fmod(x, y)
     quotient = jnp.round((x - rest) / y) - ((rest != 0) & ((y < 0) != (rest < 0)))
-    return jnp.where(y == 0, x / y, quotient)
+    return jnp.where(
+        y == 0, x / y, jnp.copysign(quotient, jnp.where(quotient == 0, x / y, quotient))
+    )
 
 
 @pointwise(aten.div)
@@ -111,8 +113,11 @@ def div(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return floor_divide(x, y)
     _check_divisor(y)
-    quotient = lax.div(*jnp.broadcast_arrays(x, y))
-    return jnp.trunc(quotient) if rounding_mode else quotient
+    quotient = divide(x, y)
+    if not rounding_mode:
+        return quotient
+    # PyTorch rounds a narrow quotient first, unless the divisor is one number.
+    return jnp.trunc(quotient if y.size == 1 else cast(quotient, context.result_dtype()))
 
 
 @pointwise(aten.fmod)
@@ -195,3 +200,14 @@ def sign(x: Array) -> Array:
     if is_complex(x.dtype):
         return jnp.sign(x)
     return x if x.dtype == np.bool_ else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+@pointwise(aten._add_relu.Tensor, aten._add_relu.Scalar, **_UNIT_ALPHA)
+def add_relu(x: Array, y: Array, alpha: Scalar = 1) -> Array:
+    return jnp.maximum(add(x, y, alpha), 0)
+
+
+@lowering(aten._assert_async)
+def assert_async(x: Array, message: str = "Expected a nonzero value, but got zero") -> None:
+    require(x.size == 1, f"Boolean value of Tensor with {x.size} values is ambiguous")
+    context.check(cast(x, np.bool_), message, RuntimeError)

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from torchtpu.ops import context
-from torchtpu.ops.numerics import cast, math_dtype
+from torchtpu.ops.numerics import Scalar, cast, is_float, math_dtype
 from torchtpu.ops.table import Op, lowering
 
 Function = Callable[..., Array]
@@ -38,3 +39,15 @@ def predicate(op: Op, function: Function) -> None:
     def lowered(*args: Any) -> Array:
         dtype = context.promoted_dtype(len(args))
         return function(*(cast(x, dtype) for x in args))
+
+
+def divide(x: Array, y: Scalar) -> Array:
+    """One correctly rounded division.
+
+    XLA would multiply by the reciprocal of a constant or broadcast divisor, and merge a chain of
+    divisions, so that 49 / 49 could come out below 1. A select on each side hides those patterns.
+    """
+    x, y = jnp.broadcast_arrays(x, cast(y, x.dtype))
+    if is_float(x.dtype):
+        x, y = (jnp.where(jnp.isnan(x), np.nan, side) for side in (x, y))
+    return lax.div(x, y)

@@ -1,12 +1,14 @@
 """`_foreach_*` ops: one node that applies the plain op's lowering to each tensor."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from jax import Array
 
 from torchtpu.ops import arithmetic, context, creation, movement, reductions, unary  # noqa: F401
-from torchtpu.ops.table import LOWERINGS, Lowering, aten, lowering, overloads
+from torchtpu.ops.table import LOWERINGS, Lowering, aten, lowering, overloads, require, stepwise
 
 _POINTWISE = (
     "abs acos add addcdiv addcmul asin atan ceil clamp_max clamp_min copy cos cosh div erf erfc "
@@ -34,14 +36,35 @@ def _plain_lowering(name: str) -> Lowering:
 for _name in _POINTWISE.split():
     _plain = _plain_lowering(_name)
     for _op in overloads([getattr(aten, f"_foreach_{_name}")]):
-        # Scalars that come as one CPU tensor are unpacked by PyTorch, tensor by tensor.
         if not (_name.startswith("addc") and _op._overloadname == "Tensor"):
             lowering(_op, special_values=_plain.special_values)(_for_each(_plain.function))
 
 
-def _norm(x: Array, order: float, dtype: Any) -> Array:
-    return reductions.vector_norm(x, order, dtype=dtype)
+def _with_unpacked_scalars(op: Callable[..., Any], *args: Any) -> Any:
+    lists: Sequence[list[torch.Tensor]] = args[:-1]
+    scalars: torch.Tensor = args[-1]
+    require(scalars.is_cpu, f"Expected scalars to be on CPU, got {scalars.device} instead.")
+    require(
+        scalars.shape == (len(lists[0]),),
+        f"Expected length of scalars to match input of length {len(lists[0])} but got shape "
+        f"{list(scalars.shape)} instead.",
+    )
+    return op(*lists, scalars.tolist())
 
 
-lowering(aten._foreach_norm, static=["ord"])(_for_each(_norm))
+for _name in ("addcdiv", "addcdiv_", "addcmul", "addcmul_"):
+    _packet = getattr(aten, f"_foreach_{_name}")
+    stepwise(_packet.Tensor)(functools.partial(_with_unpacked_scalars, _packet.ScalarList))
+
+
+def _reduced(reduce: Callable[..., Array], x: Array, order: float, dtype: Any) -> Array:
+    return reduce(x, order, dtype=dtype)
+
+
+for _packet, _reduce in (
+    (aten._foreach_norm, reductions.vector_norm),
+    (aten._foreach_powsum, reductions.power_sum),
+):
+    lowering(_packet, static=["ord"])(_for_each(functools.partial(_reduced, _reduce)))
 lowering(aten._foreach_max)(_for_each(lambda x: x.max()))
+lowering(aten._foreach_clone)(list)

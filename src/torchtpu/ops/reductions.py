@@ -9,8 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from torchtpu.ops import context
-from torchtpu.ops.numerics import DType, Scalar, axes_of, axis_of, cast, is_complex, widen
-from torchtpu.ops.table import aten, lowering
+from torchtpu.ops.elementwise import divide
+from torchtpu.ops.numerics import DType, Scalar, axes_of, axis_of, cast, is_complex, is_exact, widen
+from torchtpu.ops.sorting import positions
+from torchtpu.ops.table import aten, lowering, require
 
 Dims = int | Sequence[int] | None
 
@@ -34,7 +36,7 @@ def product(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType = No
 
 @lowering(aten.mean)
 def mean(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType = None) -> Array:
-    return total(x, dim, keepdim) / context.count(x, axes_of(x, dim))
+    return divide(total(x, dim, keepdim), context.count(x, axes_of(x, dim)))
 
 
 def _register_plain(op: object, reduce: Callable[..., Array]) -> None:
@@ -73,7 +75,7 @@ for _name, _reduce, _find in (("max", jnp.max, jnp.argmax), ("min", jnp.min, jnp
 def moments(x: Array, axes: Sequence[int], correction: float = 0) -> tuple[Array, Array]:
     """The variance and the mean, with the reduced axes kept."""
     x, count = widen(x), context.count(x, axes)
-    average = x.sum(axes, keepdims=True) / count
+    average = divide(x.sum(axes, keepdims=True), count)
     gap = x - average
     squares = lax.real(gap * jnp.conj(gap)) if is_complex(x.dtype) else gap * gap
     return squares.sum(axes, keepdims=True) / max(count - correction, 0), average
@@ -112,6 +114,21 @@ def vector_norm(
     return (sizes**ord).sum(**over) ** (1 / ord)
 
 
+@lowering(aten.linalg__powsum, static=["ord"])
+def power_sum(
+    x: Array, ord: Scalar = 2, dim: Dims = None, keepdim: bool = False, dtype: DType = None
+) -> Array:
+    sizes = jnp.abs(widen(cast(x, x.dtype if dtype is None else dtype)))
+    return (sizes**ord).sum(axes_of(x, dim), keepdims=keepdim)
+
+
+@lowering(aten.hash_tensor)
+def hash_tensor(x: Array, dim: Dims, keepdim: bool, mode: int) -> Array:
+    require(mode == 0, f"Unknown hash_tensor mode: {mode}")
+    bits = cast(x, np.int64 if is_exact(x.dtype) else np.float64).view(np.uint64)
+    return lax.reduce_xor(bits, axes_of(x, dim)).reshape(context.result_shape())
+
+
 @lowering(aten.cumsum)
 def cumsum(x: Array, dim: int, dtype: DType = None) -> Array:
     return lax.cumsum(_accumulable(x), axis_of(x, dim)) if x.ndim else x
@@ -120,3 +137,21 @@ def cumsum(x: Array, dim: int, dtype: DType = None) -> Array:
 @lowering(aten.cumprod)
 def cumprod(x: Array, dim: int, dtype: DType = None) -> Array:
     return lax.cumprod(_accumulable(x), axis_of(x, dim)) if x.ndim else x
+
+
+@lowering(aten.logcumsumexp, aten._logcumsumexp)
+def logcumsumexp(x: Array, dim: int) -> Array:
+    return lax.cumlogsumexp(widen(x), axis_of(x, dim)) if x.ndim else x
+
+
+def _running_extreme(scan: Callable[..., Array], x: Array, dim: int) -> tuple[Array, Array]:
+    """Of equal elements the last one counts, and NaN beats every number."""
+    shape, axis = x.shape, axis_of(x, dim)
+    x = jnp.atleast_1d(cast(x, np.int8) if x.dtype == np.bool_ else x)
+    best = scan(x, axis)
+    records = jnp.where((x == best) | jnp.isnan(x), positions(x, axis), 0)
+    return best.reshape(shape), lax.cummax(records, axis).reshape(shape)
+
+
+lowering(aten.cummax)(functools.partial(_running_extreme, lax.cummax))
+lowering(aten.cummin)(functools.partial(_running_extreme, lax.cummin))

@@ -3,10 +3,12 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from torchtpu.ops.elementwise import pointwise
-from torchtpu.ops.numerics import is_exact
+from torchtpu.ops import context
+from torchtpu.ops.elementwise import divide, pointwise
+from torchtpu.ops.numerics import Scalar, cast, is_complex, is_exact, widen
 from torchtpu.ops.table import aten, lowering
 
 for _op, _function in {
@@ -29,9 +31,7 @@ for _op, _function in {
     aten.frac: lambda x: x - jnp.trunc(x),
     aten.lgamma: lax.lgamma,
     aten.log: lax.log,
-    aten.log10: lambda x: lax.log(x) / math.log(10),
     aten.log1p: lax.log1p,
-    aten.log2: lambda x: lax.log(x) / math.log(2),
     aten.reciprocal: jnp.reciprocal,
     aten.rsqrt: lax.rsqrt,
     aten.sigmoid: lax.logistic,
@@ -52,5 +52,58 @@ lowering(aten.abs)(jnp.abs)
 def round_to(x: Array, decimals: int = 0) -> Array:
     if is_exact(x.dtype):
         return x
+    if decimals == 0:
+        return jnp.rint(x)
     scale = 10.0 ** abs(decimals)
-    return jnp.rint(x * scale) / scale if decimals >= 0 else jnp.rint(x / scale) * scale
+    return (
+        divide(jnp.rint(x * scale), scale) if decimals > 0 else jnp.rint(divide(x, scale)) * scale
+    )
+
+
+@pointwise(aten.log2)
+def log2(x: Array) -> Array:
+    """Exact at powers of two, since its floor and ceiling often count bits."""
+    if is_complex(x.dtype):
+        return lax.log(x) / math.log(2)
+    mantissa, exponent = jnp.frexp(x)
+    is_low = mantissa < math.sqrt(0.5)
+    near_one = jnp.where(is_low, 2 * mantissa, mantissa)
+    return cast(exponent - is_low, x.dtype) + lax.log(near_one) / math.log(2)
+
+
+@pointwise(aten.log10)
+def log10(x: Array) -> Array:
+    """Exact at powers of ten."""
+    result = lax.log(x) / math.log(10)
+    if is_complex(x.dtype):
+        return result
+    return jnp.where(jnp.power(10, jnp.rint(result)) == x, jnp.rint(result), result)
+
+
+@lowering(aten.frexp)
+def frexp(x: Array) -> tuple[Array, Array]:
+    return jnp.frexp(widen(x))
+
+
+@lowering(aten.angle)
+def angle(x: Array) -> Array:
+    if is_complex(x.dtype):
+        return lax.atan2(lax.imag(x), lax.real(x))
+    x = cast(x, context.result_dtype())
+    return jnp.where(jnp.isnan(x), x, cast(x < 0, x.dtype) * math.pi)
+
+
+@lowering(aten.nan_to_num, operands=["nan", "posinf", "neginf"])
+def nan_to_num(x: Array, nan: Scalar, posinf: Scalar, neginf: Scalar) -> Array:
+    if is_exact(x.dtype):
+        return x
+    if is_complex(x.dtype):
+        return lax.complex(*(nan_to_num(part, nan, posinf, neginf) for part in (x.real, x.imag)))
+    limits, result = jnp.finfo(x.dtype), x
+    for is_replaced, given, default in (
+        (jnp.isnan(x), nan, 0),
+        (x == np.inf, posinf, limits.max),
+        (x == -np.inf, neginf, limits.min),
+    ):
+        result = jnp.where(is_replaced, cast(default if given is None else given, x.dtype), result)
+    return result

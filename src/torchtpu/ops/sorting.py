@@ -1,0 +1,178 @@
+"""Sorting, order statistics and searching. As in PyTorch, NaN is the largest value."""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from torchtpu.ops import context
+from torchtpu.ops.numerics import Scalar, axis_of, cast, is_float
+from torchtpu.ops.table import aten, lowering, precondition, require
+
+# Up to this many candidates, comparing with each is quicker than sorting and searching them.
+_MOST_COMPARED = 128
+
+
+def index_dtype(length: int) -> type:
+    return np.int32 if length < 2**31 - 1 else np.int64
+
+
+def positions(x: Array, axis: int) -> Array:
+    """Each element's index along `axis`."""
+    return lax.broadcasted_iota(index_dtype(x.shape[axis]), x.shape, axis % x.ndim)
+
+
+@lowering(aten.sort)
+def sort(
+    x: Array, dim: int = -1, descending: bool = False, stable: bool | None = True
+) -> tuple[Array, Array]:
+    if x.ndim == 0:
+        return x, jnp.zeros((), np.int32)
+    axis = axis_of(x, dim)
+
+    def turned(array: Array) -> Array:
+        return lax.rev(array, [axis]) if descending else array
+
+    values, order = lax.sort((turned(x), turned(positions(x, axis))), axis, is_stable=True)
+    return turned(values), turned(order)
+
+
+@lowering(aten.topk)
+def topk(x: Array, k: int, dim: int, largest: bool, is_sorted: bool) -> tuple[Array, Array]:
+    if x.ndim == 0:
+        return sort(x)
+
+    def turned(array: Array) -> Array:
+        return array if largest else -array if is_float(x.dtype) else ~array
+
+    if is_float(x.dtype):
+        x = jnp.where(jnp.isnan(x), np.nan, x)  # XLA ranks a NaN by its sign bit.
+    values, order = lax.top_k(turned(x), k, axis=axis_of(x, dim))
+    return turned(values), order
+
+
+def _sorted_rows(x: Array, dim: int) -> tuple[Array, Array]:
+    return sort(jnp.moveaxis(jnp.atleast_1d(x), dim, -1))
+
+
+def _at_rank(rank: Array, *rows: Array) -> tuple[Array, ...]:
+    shape = context.result_shape()
+    return tuple(jnp.take_along_axis(row, rank[..., None], -1).reshape(shape) for row in rows)
+
+
+@lowering(aten.kthvalue, operands=["k"])
+def kthvalue(x: Array, k: Scalar, dim: int, keepdim: bool) -> tuple[Array, ...]:
+    values, order = _sorted_rows(x, dim)
+    if isinstance(k, Array):
+        is_in_range = (k >= 1) & (k <= values.shape[-1])
+        context.check(is_in_range, "selected number k out of range", RuntimeError)
+    return _at_rank(jnp.full(values.shape[:-1], k - 1, order.dtype), values, order)
+
+
+def _median(skips_nan: bool, x: Array, dim: int, keepdim: bool = False) -> tuple[Array, ...]:
+    values, order = _sorted_rows(x, dim)
+    numbers = (~jnp.isnan(values)).sum(-1, order.dtype)
+    rank = jnp.maximum(numbers - 1, 0) // 2
+    if not skips_nan:
+        rank = jnp.where(numbers < values.shape[-1], numbers, rank)
+    return _at_rank(rank, values, order)
+
+
+def _median_of_all(skips_nan: bool, x: Array) -> Array:
+    return _median(skips_nan, x.ravel(), 0)[0] if x.size else cast(np.nan, x.dtype)
+
+
+for _op, _skips_nan in ((aten.median, False), (aten.nanmedian, True)):
+    lowering(_op.dim)(functools.partial(_median, _skips_nan))
+    lowering(_op.default)(functools.partial(_median_of_all, _skips_nan))
+
+
+@lowering(aten.mode)
+def mode(x: Array, dim: int, keepdim: bool) -> tuple[Array, ...]:
+    """The smallest of the most frequent values, and where it last occurs."""
+    values, order = _sorted_rows(x, dim)
+    rank = positions(values, -1)
+    run_start = lax.cummax(jnp.where(values != jnp.roll(values, 1, -1), rank, 0), rank.ndim - 1)
+    return _at_rank(lax.argmax(rank - run_start, rank.ndim - 1, rank.dtype), values, order)
+
+
+@precondition(aten.sort, aten.topk, aten.kthvalue, aten.median, aten.nanmedian, aten.mode)
+def _check_ordered(x: torch.Tensor, *_: object, **__: object) -> None:
+    require(not x.is_complex(), f"{x.dtype} values have no order, so they cannot be sorted")
+
+
+@precondition(aten.sort)
+def _check_sort(x: torch.Tensor, dim: int = -1, *_: object, **__: object) -> None:
+    torch._prims_common.canonicalize_dim(x.dim(), dim)
+
+
+def insertion_points(rows: Array, x: Array, right: bool) -> Array:
+    """Bisect a sorted vector, or each row for the same row of `x`. NaN goes to the end."""
+    length = rows.shape[-1]
+    start = jnp.zeros(x.shape, index_dtype(length))
+
+    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = low + ((high - low) >> 1)
+        take = jnp.take if rows.ndim == 1 else jnp.take_along_axis
+        probe = take(rows, middle, axis=-1, mode="clip")
+        goes_left = (low == high) | (probe > x if right else probe >= x)
+        return jnp.where(goes_left, low, middle + 1), jnp.where(goes_left, middle, high)
+
+    if length == 0:
+        return start
+    points: Array = lax.fori_loop(0, length.bit_length(), halve, (start, start + length))[0]
+    return points
+
+
+@lowering(aten.searchsorted)
+def searchsorted(
+    rows: Array,
+    x: Scalar,
+    out_int32: bool,
+    right: bool,
+    side: str | None = None,
+    sorter: Array | None = None,
+) -> Array:
+    if sorter is not None:
+        is_in_range = (sorter >= 0) & (sorter < rows.shape[-1])
+        context.check(is_in_range, "sorter index out of range", RuntimeError)
+        rows = jnp.take_along_axis(rows, sorter, -1, mode="clip")
+    dtype = context.promoted_dtype()
+    return insertion_points(cast(rows, dtype), cast(x, dtype), right or side == "right")
+
+
+@lowering(aten.bucketize)
+def bucketize(x: Scalar, boundaries: Array, out_int32: bool, right: bool) -> Array:
+    return searchsorted(boundaries, x, out_int32, right)
+
+
+@precondition(aten.searchsorted)
+def _check_search(
+    rows: torch.Tensor, x: object, side: str | None = None, **options: object
+) -> None:
+    require(
+        rows.dim() > 0, "torch.searchsorted(): boundaries tensor should have positive dimension"
+    )
+    require(
+        side in (None, "left", "right"),
+        f"torch.searchsorted(): side can only be 'left' or 'right' but got {side}",
+    )
+    require(
+        rows.dim() == 1 or (isinstance(x, torch.Tensor) and x.dim() > 0),
+        "torch.searchsorted(): input value can be a scalar only when boundaries tensor dimension "
+        f"is 1, but we got boundaries tensor dim({rows.dim()})",
+    )
+
+
+@lowering(aten.isin)
+def isin(x: Scalar, candidates: Scalar, assume_unique: bool, invert: bool) -> Array:
+    dtype = context.promoted_dtype()
+    x, candidates = cast(x, dtype), cast(candidates, dtype).ravel()
+    if candidates.size <= _MOST_COMPARED:
+        return (x[..., None] == candidates).any(-1) ^ invert
+    candidates = jnp.sort(candidates)
+    nearest = jnp.take(candidates, jnp.searchsorted(candidates, x), mode="clip")
+    return (nearest == x) ^ invert
