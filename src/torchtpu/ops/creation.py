@@ -1,5 +1,8 @@
 """Ops that make a tensor out of numbers. PyTorch composes `zeros`, `full` and the like of these."""
 
+import math
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -28,27 +31,73 @@ def _check_fill(x: torch.Tensor, value: torch.Tensor) -> None:
     )
 
 
-def _starts_elsewhere(start: float, end: float, step: float, **_: object) -> bool:
-    return isinstance(start, int) and isinstance(end, int) and start != 0
+def _starts_elsewhere(start: float, end: float, step: float, **options: Any) -> bool:
+    """On the meta device it is part of a decomposition, whose numbers are fixed anyway."""
+    dtype, device = options.get("dtype"), options.get("device")
+    is_whole = all(isinstance(number, int) for number in (start, end, step))
+    is_plain = is_whole or dtype is None or dtype.is_floating_point
+    return start != 0 and is_plain and getattr(device, "type", None) == "tpu"
 
 
 @stepwise(aten.arange.start_step, when=_starts_elsewhere)
-def _shifted_arange(start: int, end: int, step: float, **options: object) -> torch.Tensor:
+def _shifted_arange(
+    start: float, end: float, step: float, dtype: torch.dtype | None = None, **_: object
+) -> torch.Tensor:
     """Bounds decide the shape, so they are in the cache key. A moving start need not be."""
-    dtype = options.get("dtype")
-    exact = torch.arange(
-        0, end - start, step, device="tpu", dtype=None if isinstance(step, int) else torch.float64
-    )
-    wanted = dtype or (torch.int64 if isinstance(step, int) else torch.get_default_dtype())
-    return (exact + start).to(wanted)  # type: ignore[call-overload]
+    require(step != 0, "step must be nonzero")
+    require(math.isfinite(start) and math.isfinite(end), f"unsupported range: {start} -> {end}")
+    require((end - start) * step >= 0, "upper bound and lower bound inconsistent with step sign")
+    if all(isinstance(number, int) for number in (start, end, step)):
+        return (torch.arange(0, end - start, step, device="tpu") + start).to(dtype or torch.int64)
+    dtype = dtype or torch.get_default_dtype()
+    wide = torch.promote_types(dtype, torch.float32)
+    counted = torch.arange(math.ceil((end - start) / step), dtype=wide, device="tpu")
+    return (counted * step + start).to(dtype)
 
 
-@lowering(aten.arange.start_step, static=["start", "end", "step"])
+@lowering(aten.arange.start_step, aten.range.step, static=["start", "end", "step"])
 def arange(start: float, end: float, step: float, dtype: DType = None) -> Array:
-    result = context.result_dtype()
+    result = math_dtype(context.result_dtype())
     (length,) = context.result_shape()
-    if is_exact(result):
-        return int(start) + int(step) * lax.iota(np.int64, length)
-    if float(start).is_integer() and float(step).is_integer():
-        return cast(int(start) + int(step) * lax.iota(np.int64, length), math_dtype(result))
-    return start + step * lax.iota(np.float64, length)
+    reach = abs(start) + abs(step) * length
+    if is_exact(result) or (start == int(start) and step == int(step) and reach < 2**63):
+        counted = lax.iota(np.int32 if reach < 2**31 else np.int64, length)
+        return cast(int(start) + int(step) * counted, result)
+    return start + step * lax.iota(result, length)
+
+
+def _spaced(start: Scalar, end: Scalar, steps: int) -> Array:
+    """Each half counts from its own end, so that both ends are exact."""
+    result = context.result_dtype()
+    dtype = np.float64 if is_exact(result) else math_dtype(result)
+    start, end = cast(start, dtype), cast(end, dtype)
+    if steps == 1:
+        return start[None]
+    # XLA would multiply by a constant's reciprocal, which misses whole numbers.
+    step = (end - start) / lax.optimization_barrier(cast(steps - 1, dtype))
+    counted = lax.iota(np.int32, steps)
+    from_start, from_end = cast(counted, dtype), cast(steps - 1 - counted, dtype)
+    return jnp.where(counted < steps // 2, start + step * from_start, end - step * from_end)
+
+
+@lowering(aten.linspace)
+def linspace(start: Scalar, end: Scalar, steps: int, dtype: DType) -> Array:
+    if is_exact(result := context.result_dtype()):
+        start, end = cast(start, result), cast(end, result)
+    return _spaced(start, end, steps)
+
+
+@lowering(aten.logspace, operands=["base"])
+def logspace(start: Scalar, end: Scalar, steps: int, base: Scalar, dtype: DType) -> Array:
+    exponents = linspace(start, end, steps, dtype)
+    return jnp.power(cast(base, exponents.dtype), exponents)
+
+
+@lowering(aten.tril_indices)
+def tril_indices(rows: int, columns: int, offset: int, dtype: DType) -> Array:
+    return jnp.stack(jnp.tril_indices(rows, offset, columns))
+
+
+@lowering(aten.triu_indices)
+def triu_indices(rows: int, columns: int, offset: int, dtype: DType) -> Array:
+    return jnp.stack(jnp.triu_indices(rows, offset, columns))

@@ -1,19 +1,29 @@
 """Reads and writes by index tensors. XLA would clamp a bad index, so each is checked."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax import Array, lax
 
 from torchtpu.ops import context
 from torchtpu.ops.arithmetic import scaled
-from torchtpu.ops.numerics import Scalar, axis_of, cast, widen
-from torchtpu.ops.table import aten, lowering, precondition, require, stepwise
+from torchtpu.ops.numerics import DType, Scalar, axis_of, cast, is_exact, math_dtype, widen
+from torchtpu.ops.table import aten, lowering, require
 
 Indices = Sequence[Array | None]
+Key = tuple[Any, ...]
+
+_REDUCTIONS = {"sum": "add", "mean": "add", "prod": "multiply", "amax": "max", "amin": "min"}
+# Narrow floats accumulate in float32, unless converting the target would dwarf the write itself.
+_WIDENING_LIMIT = 16
+
+
+def index_dtype(size: int) -> DType:
+    return np.int32 if size < 2**31 else np.int64
 
 
 def checked(index: Array, size: int, *, wraps: bool = False, what: str = "index") -> Array:
@@ -23,18 +33,18 @@ def checked(index: Array, size: int, *, wraps: bool = False, what: str = "index"
         f"{what} out of range for a dimension of size {size}. If this line did not cause it, "
         "TORCH_TPU_MODE=debug shows which did.",
     )
-    index = cast(index, np.int32 if size < 2**31 else np.int64)
+    index = cast(index, index_dtype(size))
     return jnp.where(is_fine, jnp.where(index < 0, index + size, index) if wraps else index, size)
 
 
-def _take(x: Array, key: tuple[Any, ...]) -> Array:
+def _take(x: Array, key: Key) -> Array:
     if x.size == 0:
         return jnp.zeros(context.result_shape(), x.dtype)
     taken = x.at[key].get(mode="fill", wrap_negative_indices=False)
     return taken.reshape(context.result_shape())
 
 
-def _along(x: Array, dim: int, index: Array, **options: Any) -> tuple[Any, ...]:
+def _along(x: Array, dim: int, index: Array, **options: Any) -> Key:
     """The key of whole slices along `dim`."""
     axis = axis_of(x, dim)
     return (*[slice(None)] * axis, checked(index, x.shape[axis], **options))
@@ -75,20 +85,53 @@ def gather(x: Array, dim: int, index: Array, sparse_grad: bool) -> Array:
     return _take(x, elements(x, dim, index))
 
 
-def _scattered(x: Array, dim: int, index: Array, source: Scalar, method: str) -> Array:
-    if index.size == 0:
+def _combined(x: Array, key: Key, source: Scalar, method: str) -> Array:
+    """One scatter. `method` is that of `Array.at`."""
+    if x.dtype == np.bool_:
+        method = {"add": "max", "multiply": "min"}.get(method, method)
+    elif method in ("add", "multiply") and x.size <= _WIDENING_LIMIT * _count(x, key):
+        x = widen(x)
+    updated: Array = getattr(x.at[key], method)(cast(source, x.dtype), mode="drop")
+    return updated
+
+
+def _count(x: Array, key: Key) -> int:
+    return math.prod(jax.eval_shape(lambda: x[key]).shape)
+
+
+def _reduced(x: Array, key: Key, source: Array, reduce: str, include_self: bool) -> Array:
+    require(
+        reduce in _REDUCTIONS,
+        f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}",
+    )
+    method = _REDUCTIONS[reduce]
+    if not include_self:  # Any of an element's sources is neutral for a minimum or a maximum.
+        x = _combined(x, key, {"add": 0, "multiply": 1}.get(method, source), "set")
+    x = _combined(x, key, source, method)
+    if reduce != "mean":
         return x
-    target, index, source = jnp.atleast_1d(x, index, cast(source, x.dtype))
-    source = source[tuple(slice(length) for length in index.shape)]
-    updated: Array = getattr(target.at[elements(target, dim, index)], method)(source, mode="drop")
-    return updated.reshape(x.shape)
+    counts = jnp.full(x.shape, int(include_self), np.int32).at[key].add(1, mode="drop")
+    counts = jnp.maximum(counts, 1)
+    return x // counts if is_exact(x.dtype) else widen(x) / cast(counts, math_dtype(x.dtype))
+
+
+def _by_element(x: Array, dim: int, index: Array, source: Scalar) -> tuple[Array, Key, Array]:
+    x, index, source = jnp.atleast_1d(x, index, cast(source, x.dtype))
+    return x, elements(x, dim, index), source[tuple(slice(length) for length in index.shape)]
+
+
+def _by_slice(
+    x: Array, dim: int, index: Array, source: Array, **options: Any
+) -> tuple[Array, Key, Array]:
+    x = jnp.atleast_1d(x)
+    return x, _along(x, dim, index.ravel(), **options), source
 
 
 @lowering(aten.scatter, in_range=["value"])
 def scatter(x: Array, dim: int, index: Array, source: Scalar, reduce: str = "set") -> Array:
-    if reduce != "set":
-        x = cast(x, np.int32) if x.dtype == np.bool_ else widen(x)
-    return _scattered(x, dim, index, source, reduce)
+    if index.size == 0:
+        return x
+    return _combined(*_by_element(x, dim, index, source), reduce).reshape(x.shape)
 
 
 @lowering(aten.scatter_add)
@@ -96,33 +139,80 @@ def scatter_add(x: Array, dim: int, index: Array, source: Array) -> Array:
     return scatter(x, dim, index, source, "add")
 
 
-def _slices(x: Array, dim: int, index: Array, **options: Any) -> Any:
-    target = jnp.atleast_1d(x)
-    return target.at[_along(target, dim, index.ravel(), **options)]
+@lowering(aten.scatter_reduce)
+def scatter_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool
+) -> Array:
+    if index.size == 0:
+        return x
+    return _reduced(*_by_element(x, dim, index, source), reduce, include_self).reshape(x.shape)
+
+
+@lowering(aten.index_reduce)
+def index_reduce(
+    x: Array, dim: int, index: Array, source: Array, reduce: str, include_self: bool
+) -> Array:
+    return _reduced(*_by_slice(x, dim, index, source), reduce, include_self).reshape(x.shape)
 
 
 @lowering(aten.index_copy)
 def index_copy(x: Array, dim: int, index: Array, source: Array) -> Array:
-    updated: Array = _slices(x, dim, index).set(source, mode="drop")
-    return updated.reshape(x.shape)
+    return _combined(*_by_slice(x, dim, index, source), "set").reshape(x.shape)
 
 
 @lowering(aten.index_add, special_values={"alpha": [1]})
 def index_add(x: Array, dim: int, index: Array, source: Array, alpha: Scalar) -> Array:
-    method = "max" if x.dtype == np.bool_ else "add"
-    updated: Array = getattr(_slices(widen(x), dim, index), method)(
-        scaled(widen(source), alpha), mode="drop"
-    )
-    return updated.reshape(x.shape)
+    source = scaled(widen(source), alpha)
+    return _combined(*_by_slice(x, dim, index, source), "add").reshape(x.shape)
 
 
 @lowering(aten.index_fill, in_range=["value"])
 def index_fill(x: Array, dim: int, index: Array, value: Scalar) -> Array:
-    updated: Array = _slices(x, dim, index, wraps=True).set(cast(value, x.dtype), mode="drop")
-    return updated.reshape(x.shape)
+    return _combined(*_by_slice(x, dim, index, value, wraps=True), "set").reshape(x.shape)
 
 
-def _advanced(x: Array, indices: Indices) -> tuple[Any, ...]:
+def _flat(x: Array, index: Array) -> Key:
+    """The key of elements by their row-major number. Flattening `x` instead would copy it."""
+    number, key = checked(index, x.size, wraps=True), []
+    for size in x.shape[:0:-1]:
+        key.append(number % size)
+        number //= size
+    return (number, *reversed(key))
+
+
+@lowering(aten.take)
+def take(x: Array, index: Array) -> Array:
+    return _take(jnp.atleast_1d(x), _flat(x, index))
+
+
+@lowering(aten.put)
+def put(x: Array, index: Array, source: Array, accumulate: bool) -> Array:
+    key, method = _flat(x, index.ravel()), "add" if accumulate else "set"
+    return _combined(jnp.atleast_1d(x), key, source.ravel(), method).reshape(x.shape)
+
+
+def _ranks(mask: Array) -> Array:
+    """For each true element in row-major order, how many come before it."""
+    return jnp.cumsum(mask.ravel(), dtype=index_dtype(mask.size)).reshape(mask.shape) - 1
+
+
+@lowering(aten.masked_scatter, use_meta=False)
+def masked_scatter(x: Array, mask: Array, source: Array) -> Array:
+    x, mask = jnp.broadcast_arrays(x, mask)
+    ranks = _ranks(mask)
+    message = "Number of elements of source < number of ones in mask"
+    is_fine = context.check(ranks < source.size, message)
+    return jnp.where(mask & is_fine, source.ravel()[ranks], x) if source.size else x
+
+
+@lowering(aten.masked_scatter_backward)
+def masked_scatter_backward(grad: Array, mask: Array, sizes: Sequence[int]) -> Array:
+    grad, mask = jnp.broadcast_arrays(grad, mask)
+    flat = jnp.zeros(math.prod(sizes), grad.dtype)
+    return flat.at[jnp.where(mask, _ranks(mask), flat.size)].set(grad, mode="drop").reshape(sizes)
+
+
+def _advanced(x: Array, indices: Indices) -> Key:
     return tuple(
         slice(None) if index is None else checked(index, size, wraps=True)
         for index, size in zip(indices, x.shape, strict=False)
@@ -144,11 +234,7 @@ def index_put(
     key = _advanced(x, indices)
     while values.ndim > 0 and values.shape[0] == 1:
         values = values[0]
-    if not accumulate:
-        return x.at[key].set(values, mode="drop")
-    if x.dtype == np.bool_:
-        return x.at[key].max(values, mode="drop")
-    return widen(x).at[key].add(widen(values), mode="drop")
+    return _combined(x, key, values, "add" if accumulate else "set")
 
 
 def _put_where(x: Array, indices: Indices, value: Array, accumulate: bool) -> Array:
@@ -156,91 +242,3 @@ def _put_where(x: Array, indices: Indices, value: Array, accumulate: bool) -> Ar
     ((lead, mask),) = ((i, index) for i, index in enumerate(indices) if index is not None)
     mask = lax.broadcast_in_dim(mask, x.shape, range(lead, lead + mask.ndim))
     return jnp.where(mask, x + value.reshape(()) if accumulate else value.reshape(()), x)
-
-
-def _is_mask(index: torch.Tensor | None) -> bool:
-    return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-def _needs_positions(x: torch.Tensor, indices: Sequence[torch.Tensor | None], *rest: Any) -> bool:
-    given = [index for index in indices if index is not None]
-    if x.device.type == "cpu" or any(index.is_cpu and index.dim() for index in given):
-        return True
-    if rest and len(given) == 1 and given[0].dtype == torch.bool and rest[0].numel() == 1:
-        return False
-    return any(map(_is_mask, given))
-
-
-def _positions(
-    x: torch.Tensor, indices: Sequence[torch.Tensor | None]
-) -> list[torch.Tensor | None]:
-    """The indices on the device, with each mask as the positions where it is true."""
-    require(
-        not x.is_cpu,
-        "indices should be either on cpu or on the same device as the indexed tensor (cpu). "
-        "Move them with .cpu().",
-    )
-    _check_indices(x, indices)
-    positions: list[torch.Tensor | None] = []
-    for index in indices:
-        if index is None:
-            positions.append(None)
-        else:
-            found = index.nonzero().unbind(1) if _is_mask(index) else [index]
-            positions.extend(item.to(x.device) for item in found)
-    return positions
-
-
-@stepwise(aten.index.Tensor, when=_needs_positions)
-def _index_by_positions(x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> Any:
-    return aten.index(x, _positions(x, indices))
-
-
-@stepwise(aten.index_put.default, aten._index_put_impl.default, when=_needs_positions)
-def _put_by_positions(
-    x: torch.Tensor,
-    indices: Sequence[torch.Tensor | None],
-    values: torch.Tensor,
-    accumulate: bool,
-    *_: bool,
-) -> Any:
-    return aten.index_put(x, _positions(x, indices), values, accumulate)
-
-
-def _check_indices(x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> None:
-    dim = 0
-    for index in indices:
-        if index is not None and _is_mask(index):
-            if index.shape != x.shape[dim : dim + index.dim()]:
-                raise IndexError(
-                    f"The shape of the mask {list(index.shape)} does not match the shape of the "
-                    f"indexed tensor {list(x.shape)} at index {dim}"
-                )
-            dim += index.dim() - 1
-        elif index is not None and index.dtype not in (torch.int32, torch.int64):
-            raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
-        dim += 1
-    if dim > x.dim():
-        raise IndexError(f"too many indices for tensor of dimension {x.dim()} (got {dim})")
-
-
-@precondition(aten.index_put.default, aten._index_put_impl.default)
-def _check_put(
-    x: torch.Tensor, indices: Sequence[torch.Tensor | None], values: torch.Tensor, *_: bool
-) -> None:
-    _check_indices(x, indices)
-    require(
-        x.dtype == values.dtype,
-        "Index put requires the source and destination dtypes match, got "
-        f"{x.dtype} for the destination and {values.dtype} for the source.",
-    )
-    if not any(map(_is_mask, indices)):
-        selected = aten.index(x, indices).shape
-        sizes = zip(
-            reversed(values.shape), (*reversed(selected), *[1] * values.dim()), strict=False
-        )
-        require(
-            all(given in (1, wanted) for given, wanted in sizes),
-            f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to "
-            f"indexing result of shape {list(selected)}",
-        )

@@ -52,6 +52,17 @@ def add_summed_matmuls(bias: Array, x: Array, y: Array, beta: Scalar, alpha: Sca
     return _plus(bias, contract(x, y, (((0, 2), (0, 1)), ((), ()))), beta, alpha)
 
 
+@lowering(aten.addr, **_SCALES)
+def add_outer(bias: Array, x: Array, y: Array, beta: Scalar, alpha: Scalar) -> Array:
+    dtype = math_dtype(context.result_dtype())
+    return _plus(bias, jnp.outer(cast(x, dtype), cast(y, dtype)), beta, alpha)
+
+
+@lowering(aten._int_mm)
+def int8_matmul(x: Array, y: Array) -> Array:
+    return lax.dot(x, y, preferred_element_type=jnp.int32)
+
+
 @precondition(aten.mm.default, aten.bmm.default, aten.mv, aten.dot, aten.vdot)
 @precondition(aten.addmm.default, aten.baddbmm.default, aten.addmv, aten.addbmm)
 def _same_dtypes(*operands: torch.Tensor, **_: object) -> None:

@@ -1,55 +1,258 @@
-"""Random numbers, from a counter-based generator."""
+"""Random numbers, from a counter-based generator.
+
+Parameters are operands, so their checks run on the device and raise at the next host read.
+"""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+import torch
+from jax import Array, lax
 
 from torchtpu.ops import context
-from torchtpu.ops.numerics import Scalar, cast, is_complex, math_dtype, widen
-from torchtpu.ops.table import aten, lowering
+from torchtpu.ops.numerics import DType, Scalar, cast, is_complex, is_float, math_dtype, widen
+from torchtpu.ops.table import aten, lowering, precondition, require
+
+# Above this rate the rejection test cancels in float32, and a skewed normal is the closer fit.
+_LARGE_POISSON_RATE = 4000
+
+
+def _expect(condition: Scalar, message: str) -> None:
+    context.check(condition, message, RuntimeError)
+
+
+def _drawing_dtype(x: Array) -> DType:
+    return np.float64 if x.dtype == np.float64 else np.float32
 
 
 def unit_interval(x: Array) -> Array:
     """Uniform in [0, 1), with the shape of `x`, and at least float32."""
-    return jax.random.uniform(
-        context.random_key(), x.shape, np.float64 if x.dtype == np.float64 else np.float32
-    )
+    return jax.random.uniform(context.random_key(), x.shape, _drawing_dtype(x))
+
+
+def _open_interval(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Uniform in (0, 1), with finer steps near 0 than the mantissa alone would give."""
+    info = jnp.finfo(dtype)
+    bits = jax.random.bits(context.random_key(), shape, np.dtype(f"uint{info.bits}"))
+    return jnp.minimum((cast(bits, dtype) + 0.5) * 2.0**-info.bits, 1 - info.epsneg)
+
+
+def _standard_exponential(x: Array) -> Array:
+    return -jnp.log1p(-_open_interval(x.shape, _drawing_dtype(x)))
 
 
 @lowering(aten.uniform, operands=["from", "to"])
 def uniform(x: Array, low: Scalar, high: Scalar) -> Array:
     if is_complex(x.dtype):
-        return jax.lax.complex(uniform(x.real, low, high), uniform(x.imag, low, high))
-    drawn = unit_interval(x)
-    drawn = cast(cast(low, drawn.dtype) + drawn * cast(high - low, drawn.dtype), x.dtype)
+        return lax.complex(uniform(x.real, low, high), uniform(x.imag, low, high))
+    drawn, most = unit_interval(x), float(jnp.finfo(x.dtype).max)
+    low, high = cast(low, drawn.dtype), cast(high, drawn.dtype)
+    _expect(
+        (low <= high) & (-most <= low) & (high <= most) & (high - low <= most),
+        f"expects to return a [from, to) range, with from <= to and to - from within {x.dtype}",
+    )
+    drawn = cast(low + drawn * (high - low), x.dtype)
     return jnp.where(drawn == cast(high, x.dtype), cast(low, x.dtype), drawn)  # Rounded up.
 
 
-@lowering(aten.normal_.default, operands=["mean", "std"])
-@lowering(aten.normal_functional.default, operands=["mean", "std"])
-def normal(x: Array, mean: Scalar, std: Scalar) -> Array:
-    dtype = math_dtype(x.dtype)
-    return cast(mean, dtype) + cast(std, dtype) * jax.random.normal(
-        context.random_key(), x.shape, dtype
-    )
+@lowering(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, operands=["std"])
+@lowering(aten.normal.float_Tensor, operands=["mean"])
+def normal(mean: Scalar, std: Scalar) -> Array:
+    _expect(std >= 0, "expects std >= 0.0")
+    dtype = math_dtype(context.result_dtype())
+    drawn = jax.random.normal(context.random_key(), context.result_shape(), dtype)
+    return cast(mean, dtype) + cast(std, dtype) * drawn
 
 
-@lowering(aten.bernoulli_.float, aten.bernoulli.p, operands=["p"])
+@lowering(aten.normal_.default, aten.normal_functional.default, operands=["mean", "std"])
+def normal_like(x: Array, mean: Scalar, std: Scalar) -> Array:
+    return normal(cast(mean, x.dtype) * (1 + 1j) if is_complex(x.dtype) else mean, std)
+
+
+@lowering(aten.log_normal, operands=["mean", "std"])
+def log_normal(x: Array, mean: Scalar, std: Scalar) -> Array:
+    _expect(std > 0, "expects std > 0.0")
+    return jnp.exp(normal(mean, std))
+
+
+@lowering(aten.exponential, operands=["lambd"])
+def exponential(x: Array, rate: Scalar) -> Array:
+    """Never 0, since samplers divide probabilities by it."""
+    _expect(rate > 0, "expects lambda > 0.0")
+    drawn = _standard_exponential(x) / cast(rate, _drawing_dtype(x))
+    return jnp.maximum(drawn, jnp.where(jnp.isinf(rate), 0, jnp.finfo(x.dtype).tiny))
+
+
+@lowering(aten.geometric, operands=["p"])
+def geometric(x: Array, p: Scalar) -> Array:
+    _expect((p > 0) & (p < 1), "expects p to be in (0, 1)")
+    trials = _standard_exponential(x) / -jnp.log1p(-cast(p, _drawing_dtype(x)))
+    return jnp.maximum(jnp.ceil(trials), 1)
+
+
+@lowering(aten.cauchy, operands=["median", "sigma"])
+def cauchy(x: Array, median: Scalar, sigma: Scalar) -> Array:
+    _expect(sigma > 0, "expects sigma > 0.0")
+    dtype = _drawing_dtype(x)
+    drawn = jax.random.cauchy(context.random_key(), x.shape, dtype)
+    return cast(median, dtype) + cast(sigma, dtype) * drawn
+
+
+def _expect_probability(p: Scalar) -> None:
+    _expect((p >= 0) & (p <= 1), "expects all probabilities to be in [0, 1]")
+
+
+@lowering(aten.bernoulli_.float, aten.bernoulli.p, aten.bernoulli.Tensor, operands=["p"])
 def bernoulli(x: Array, p: Scalar) -> Array:
-    return unit_interval(x) < p
+    _expect_probability(p)
+    return unit_interval(x) < cast(p, _drawing_dtype(x))
+
+
+@lowering(aten.bernoulli.default)
+def bernoulli_of(p: Array) -> Array:
+    return bernoulli(p, p)
 
 
 @lowering(aten.native_dropout, operands=["p"])
 def dropout(x: Array, p: Scalar, train: bool | None) -> tuple[Array, Array]:
     if train is False:
         return x, jnp.ones(x.shape, bool)
+    _expect_probability(p)
+    p = cast(p, _drawing_dtype(x))
     kept = unit_interval(x) >= p
-    return widen(x) * kept * cast(
-        jnp.where(p == 1, 0, 1 / (1 - jnp.asarray(p))), widen(x).dtype
-    ), kept
+    return dropout_backward(x, kept, jnp.where(p == 1, 0, 1 / (1 - p))), kept
 
 
 @lowering(aten.native_dropout_backward, operands=["scale"])
 def dropout_backward(grad: Array, kept: Array, scale: Scalar) -> Array:
     return widen(grad) * kept * cast(scale, widen(grad).dtype)
+
+
+def _whole_numbers(dtype: DType) -> tuple[int, int, int]:
+    """The least and the greatest that a dtype holds, and up to which it holds them all."""
+    if dtype == np.bool_:
+        return 0, 1, 1
+    if is_float(dtype):
+        most = min(int(jnp.finfo(dtype).max), 2**63 - 1)
+        return -most - 1, most, 2 ** (jnp.finfo(dtype).nmant + 1)
+    most = min(jnp.iinfo(dtype).max, 2**63 - 1)
+    return jnp.iinfo(dtype).min, most, most
+
+
+@lowering(getattr(aten.random, "from"), operands=["from", "to"])
+@lowering(aten.random.default)
+def random_between(x: Array, low: Scalar = 0, high: Scalar = None) -> Array:
+    least, most, last_exact = _whole_numbers(x.dtype)
+    low = cast(low, np.int64)
+    last = cast(last_exact, np.int64) if high is None else cast(high, np.int64) - 1
+    _expect(low <= last if high is None else low < high, "expects 'from' to be less than 'to'")
+    _expect((low >= least) & (last <= most), f"from or to - 1 is out of bounds for {x.dtype}")
+    count = cast(last - low + 1, np.uint64)  # It wraps to 0 for the whole of int64.
+    bits = jax.random.bits(context.random_key(), x.shape, np.uint64)
+    drawn = cast(low + cast(jnp.where(count == 0, bits, bits % count), np.int64), x.dtype)
+    if not is_float(x.dtype):
+        return drawn
+    rounded, infinity = cast(drawn, np.int64), cast(np.inf, x.dtype)
+    drawn = jnp.where(rounded < low, jnp.nextafter(drawn, infinity), drawn)
+    return jnp.where(rounded > last, jnp.nextafter(drawn, -infinity), drawn)
+
+
+@lowering(aten.random.to, operands=["to"])
+def random_below(x: Array, high: Scalar) -> Array:
+    return random_between(x, 0, high)
+
+
+@lowering(aten.randperm.default, aten.randperm.generator)
+def randperm(n: int, dtype: DType) -> Array:
+    result = context.result_dtype()
+    require(n - 1 <= _whole_numbers(result)[2], f"n cannot be {n} for a result of type {result}")
+    return jax.random.permutation(
+        context.random_key(), lax.iota(np.int32 if n < 2**31 else np.int64, n)
+    )
+
+
+@lowering(aten.multinomial)
+def multinomial(weights: Array, count: int, replacement: bool) -> Array:
+    weights = widen(weights)
+    _expect(
+        jnp.isfinite(weights) & (weights >= 0),
+        "probability tensor contains either `inf`, `nan` or element < 0",
+    )
+    largest = weights.max(-1, keepdims=True)
+    _expect(largest != 0, "invalid multinomial distribution (sum of probabilities <= 0)")
+    if count == 1 or not replacement:
+        scores = jnp.log(weights) - jnp.log(_standard_exponential(weights))
+        if count == 1:
+            return lax.argmax(scores, scores.ndim - 1, np.int32)[..., None]
+        return lax.top_k(scores, count)[1]
+    # A parallel sum may rise by a rounding error at a weight of 0, which must never be drawn.
+    totals = jnp.where(weights > 0, jnp.cumsum(weights / largest, -1), 0)
+    totals = lax.cummax(totals, totals.ndim - 1)
+    drawn = _open_interval(context.result_shape(), totals.dtype) * totals[..., -1:]
+    return (jax.vmap(jnp.searchsorted) if totals.ndim == 2 else jnp.searchsorted)(totals, drawn)
+
+
+@lowering(aten.poisson)
+def poisson(rate: Array) -> Array:
+    _expect(rate >= 0, "invalid Poisson rate, expected rate to be non-negative")
+    rate = widen(rate)
+    is_small = rate < _LARGE_POISSON_RATE
+    small = jax.random.poisson(context.random_key(), jnp.where(is_small, rate, 0), dtype=np.int32)
+    z = jax.random.normal(context.random_key(), rate.shape, rate.dtype)
+    large = jnp.round(rate + jnp.sqrt(rate) * z + (z * z - 1) / 6)
+    return jnp.where(is_small, cast(small, rate.dtype), large)
+
+
+@lowering(aten.binomial, use_meta=False)
+def binomial(count: Array, p: Array) -> Array:
+    trials, p = jnp.maximum(widen(count), 0), jnp.clip(widen(p), 0, 1)
+    drawn = jax.random.binomial(context.random_key(), trials, p, dtype=trials.dtype)
+    return cast(drawn, count.dtype)
+
+
+@lowering(aten._standard_gamma)
+def gamma(concentration: Array) -> Array:
+    wide = widen(concentration)
+    drawn = jax.random.gamma(context.random_key(), wide, dtype=wide.dtype)
+    return jnp.maximum(drawn, jnp.finfo(concentration.dtype).tiny)
+
+
+@lowering(aten._standard_gamma_grad, use_meta=False)
+def gamma_gradient(concentration: Array, drawn: Array) -> Array:
+    return cast(lax.random_gamma_grad(widen(concentration), widen(drawn)), drawn.dtype)
+
+
+@lowering(aten._sample_dirichlet, use_meta=False)
+def dirichlet(concentration: Array) -> Array:
+    wide, info = widen(concentration), jnp.finfo(concentration.dtype)
+    shares = jax.nn.softmax(jax.random.loggamma(context.random_key(), wide, dtype=wide.dtype))
+    return jnp.clip(cast(shares, concentration.dtype), info.tiny, 1 - info.epsneg)
+
+
+@precondition(aten.bernoulli.default, aten.binomial, aten.cauchy, aten.exponential)
+@precondition(aten.log_normal, aten.multinomial, aten.poisson, aten._standard_gamma)
+@precondition(aten._sample_dirichlet)
+def _check_is_float(x: torch.Tensor, *_: object, **__: object) -> None:
+    require(x.is_floating_point(), f"Expected a floating-point tensor, but got {x.dtype}")
+
+
+@precondition(aten.uniform, aten.normal_.default, aten.normal_functional.default)
+def _check_is_inexact(x: torch.Tensor, *_: object, **__: object) -> None:
+    if not x.is_complex():
+        _check_is_float(x)
+
+
+@precondition(aten.normal.Tensor_Tensor, aten.normal.float_Tensor)
+def _check_std(mean: object, std: torch.Tensor, **_: object) -> None:
+    require(not std.is_complex(), "normal expects standard deviation to be non-complex")
+
+
+@precondition(aten.multinomial)
+def _check_multinomial(weights: torch.Tensor, count: int, replacement: bool, **_: object) -> None:
+    require(weights.dim() in (1, 2), "prob_dist must be 1 or 2 dim")
+    require(count > 0, "cannot sample n_sample <= 0 samples")
+    require(
+        weights.shape[-1] >= (1 if replacement else count),
+        "cannot sample n_sample > prob_dist.size(-1) samples without replacement",
+    )
+    require(weights.shape[-1] <= 2**24, "number of categories cannot exceed 2^24")
