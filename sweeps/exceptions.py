@@ -16,9 +16,36 @@ UNINITIALIZED = (
 # Positional arguments that PyTorch wants on the CPU for every device.
 STAYS_ON_CPU = {"tensor_split": (1,)}
 
+
+def _factored(left, values, right):
+    """The values, the matrix they factor, and what must be identities, with every shape kept."""
+    count = values.shape[-1]
+    product = left[..., :count] * values[..., None, :] @ right[..., :count].mH
+    return values, product, left.mH @ left, right.mH @ right
+
+
+def _eigh(results, args, kwargs):
+    values, vectors = results
+    return _factored(vectors, values, vectors)
+
+
+def _linalg_svd(results, args, kwargs):
+    return _factored(results[0], results[1], results[2].mH)
+
+
+def _svd(results, args, kwargs):
+    return _factored(*results)
+
+
+_UP_TO_PHASE = "each vector is defined up to its sign, and those of equal values up to a rotation"
+
 # Results that mathematics does not make unique: {entry: (function that makes them so, reason)}.
 # The function gets the results, the positional arguments and the keyword arguments.
-NOT_UNIQUE = {}
+NOT_UNIQUE = {
+    "linalg.eigh": (_eigh, _UP_TO_PHASE),
+    "linalg.svd": (_linalg_svd, _UP_TO_PHASE),
+    "svd": (_svd, _UP_TO_PHASE),
+}
 
 
 def canonical(name, results, args, kwargs):

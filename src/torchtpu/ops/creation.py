@@ -27,7 +27,8 @@ def zero(x: Array) -> Array:
 def _check_fill(x: torch.Tensor, value: torch.Tensor) -> None:
     require(
         value.dim() == 0,
-        f"fill_ only supports 0-dimension value tensor but got tensor with {value.dim()} dimensions.",
+        "fill_ only supports 0-dimension value tensor but got tensor with "
+        f"{value.dim()} dimensions.",
     )
 
 

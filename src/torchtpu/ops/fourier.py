@@ -16,7 +16,9 @@ _MOST_AXES = 3  # XLA's limit for one transform.
 
 @lowering(aten._fft_c2c)
 def complex_to_complex(x: Array, dims: Sequence[int], norm: int, forward: bool) -> Array:
-    transform, norms = (jnp.fft.fftn, _FORWARD_NORMS) if forward else (jnp.fft.ifftn, _INVERSE_NORMS)
+    transform, norms = (
+        (jnp.fft.fftn, _FORWARD_NORMS) if forward else (jnp.fft.ifftn, _INVERSE_NORMS)
+    )
     for first in range(0, len(dims), _MOST_AXES):
         x = transform(x, axes=dims[first : first + _MOST_AXES], norm=norms[norm])
     return x

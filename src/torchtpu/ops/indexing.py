@@ -116,8 +116,9 @@ def _reduced(x: Array, key: Key, source: Array, reduce: str, include_self: bool)
 
 
 def _by_element(x: Array, dim: int, index: Array, source: Scalar) -> tuple[Array, Key, Array]:
-    x, index, source = jnp.atleast_1d(x, index, cast(source, x.dtype))
-    return x, elements(x, dim, index), source[tuple(slice(length) for length in index.shape)]
+    x, index, source = *jnp.atleast_1d(x, index), cast(source, x.dtype)
+    source = source[tuple(slice(length) for length in index.shape[: source.ndim])]
+    return x, elements(x, dim, index), source
 
 
 def _by_slice(

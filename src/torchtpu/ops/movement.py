@@ -1,16 +1,13 @@
 """Ops that copy elements without computing on them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
-import torch
 from jax import Array, lax
 
 from torchtpu.ops import context
-from torchtpu.ops.indexing import index_dtype
 from torchtpu.ops.numerics import Scalar, axes_of, cast
-from torchtpu.ops.table import aten, lowering, precondition, require, stepwise
+from torchtpu.ops.table import aten, lowering
 
 
 @lowering(aten.copy.default)
@@ -42,29 +39,6 @@ def flip(x: Array, dims: Sequence[int]) -> Array:
 @lowering(aten.repeat)
 def repeat(x: Array, repeats: Sequence[int]) -> Array:
     return jnp.tile(x, repeats)
-
-
-@lowering(aten.repeat_interleave.Tensor, use_meta=False)
-def repeated_positions(repeats: Array, output_size: int) -> Array:
-    context.check(repeats >= 0, "repeats can not be negative", RuntimeError)
-    context.check(repeats.sum() == output_size, "output_size is not the sum of repeats", RuntimeError)
-    counts = cast(repeats, index_dtype(output_size))
-    ends = jnp.cumsum(counts, dtype=counts.dtype)
-    steps = jnp.zeros(output_size, index_dtype(repeats.size)).at[ends].add(1, mode="drop")
-    return cast(jnp.cumsum(steps, dtype=steps.dtype), repeats.dtype)
-
-
-@precondition(aten.repeat_interleave.Tensor)
-def _check_repeats(repeats: torch.Tensor, **_: object) -> None:
-    require(repeats.dim() == 1, "repeat_interleave only accept 1D vector as repeat")
-    require(repeats.dtype in (torch.int32, torch.int64), "repeats has to be Long or Int tensor")
-
-
-@stepwise(aten.repeat_interleave.Tensor, when=lambda _, output_size: output_size is None)
-def _repeat_by_count(repeats: torch.Tensor) -> Any:
-    total, negatives = torch.stack([repeats.sum(), (repeats < 0).sum()]).tolist()
-    require(not negatives, "repeats can not be negative")
-    return aten.repeat_interleave(repeats, output_size=total)
 
 
 @lowering(aten.roll)

@@ -1,0 +1,64 @@
+"""Distances between all pairs of rows."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+
+from torchtpu.ops.numerics import cast, widen
+from torchtpu.ops.table import aten, lowering, precondition, require
+
+
+def _differences(x: Array, y: Array) -> Array:
+    return widen(x)[..., :, None, :] - widen(y)[..., None, :, :]
+
+
+@lowering(aten._cdist_forward)
+def cdist(x: Array, y: Array, p: float, compute_mode: int | None = None) -> Array:
+    gaps = jnp.abs(_differences(x, y))
+    if p == 0:
+        return jnp.sign(gaps).sum(-1)
+    if p == math.inf:
+        return gaps.max(-1, initial=0)
+    if p == 1:
+        return gaps.sum(-1)
+    return jnp.sqrt(jnp.square(gaps).sum(-1)) if p == 2 else (gaps**p).sum(-1) ** (1 / p)
+
+
+@lowering(aten._cdist_backward, use_meta=False)
+def cdist_backward(grad: Array, x: Array, y: Array, p: float, distances: Array) -> Array:
+    differences, distances = _differences(x, y), widen(distances)[..., None]
+    gaps, slopes = jnp.abs(differences), jnp.sign(differences)
+    if p == 0:
+        slopes = jnp.zeros_like(slopes)
+    elif p == math.inf:
+        slopes *= cast(gaps, x.dtype) == distances
+    elif p != 1:
+        shares = gaps / distances if p == 2 else (gaps / distances) ** (p - 1)
+        slopes = jnp.where((gaps == 0) | (distances == 0), 0, slopes * shares)
+    return cast((widen(grad)[..., None] * slopes).sum(-2), x.dtype)
+
+
+def _pairs(x: Array) -> tuple[Array, ...]:
+    return tuple(cast(index, np.int32) for index in jnp.triu_indices(len(x), 1))
+
+
+@lowering(aten._pdist_forward)
+def pdist(x: Array, p: float) -> Array:
+    return cdist(x, x, p)[_pairs(x)]
+
+
+@lowering(aten._pdist_backward)
+def pdist_backward(grad: Array, x: Array, p: float, distances: Array) -> Array:
+    def symmetric(values: Array) -> Array:
+        upper = jnp.zeros((len(x), len(x)), values.dtype).at[_pairs(x)].set(values)
+        return upper + upper.T
+
+    return cdist_backward(symmetric(grad), x, x, p, symmetric(distances))
+
+
+@precondition(aten._cdist_forward)
+def _check_dtypes(x: torch.Tensor, y: torch.Tensor, *_: object) -> None:
+    require(x.dtype == y.dtype, f"cdist expects one dtype, but got {x.dtype} and {y.dtype}")
