@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from jax import Array
 
-from torchtpu.ops import arithmetic, context, creation, movement, reductions, unary  # noqa: F401
+from torchtpu.ops import arithmetic, context, creation, movement, reductions, special, unary  # noqa: F401
 from torchtpu.ops.table import LOWERINGS, Lowering, aten, lowering, overloads, require, stepwise
 
 _POINTWISE = (

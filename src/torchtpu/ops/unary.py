@@ -29,7 +29,6 @@ for _op, _function in {
     aten.expm1: lax.expm1,
     aten.floor: jnp.floor,
     aten.frac: lambda x: x - jnp.trunc(x),
-    aten.lgamma: lax.lgamma,
     aten.log: lax.log,
     aten.log1p: lax.log1p,
     aten.reciprocal: jnp.reciprocal,
