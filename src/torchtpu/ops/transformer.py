@@ -1,0 +1,160 @@
+"""The paths that `nn.MultiheadAttention` and `nn.TransformerEncoder` take for inference."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torchtpu.ops.matmul import contract
+from torchtpu.ops.normalization import layer_norm
+from torchtpu.ops.numerics import axes_of, cast, widen
+from torchtpu.ops.table import aten, lowering, require, stepwise
+
+_QUERY_BY_KEY, _BATCH_BY_KEY = 0, 1
+_HEADS = ((0, 2), (0, 2))
+
+
+def _softmax_outside(x: Array, mask: Array, dim: int, mask_type: int | None) -> Array:
+    expected = x.shape
+    if mask.ndim == 2 and x.ndim == 4 and mask_type in (_QUERY_BY_KEY, _BATCH_BY_KEY):
+        expected = (x.shape[0 if mask_type == _BATCH_BY_KEY else 2], x.shape[3])
+    require(
+        mask.shape == expected,
+        f"masked_softmax: the mask should have size {list(expected)}, but has {list(mask.shape)}",
+    )
+    if mask.ndim < x.ndim and mask_type == _BATCH_BY_KEY:
+        mask = mask[:, None, None]
+    hidden = jnp.where(cast(mask, np.bool_), -np.inf, widen(x))
+    return jax.nn.softmax(hidden, axes_of(x, dim)) if x.size else x
+
+
+@lowering(aten._masked_softmax, use_meta=False)
+def masked_softmax(x: Array, mask: Array, dim: int | None, mask_type: int | None) -> Array:
+    require(mask.dtype == np.bool_, "Mask should be a boolean tensor")
+    return cast(_softmax_outside(x, mask, -1 if dim is None else dim, mask_type), x.dtype)
+
+
+@lowering(aten._masked_softmax_backward, use_meta=False)
+def masked_softmax_backward(grad: Array, y: Array, mask: Array, dim: int | None) -> Array:
+    products = jnp.where(mask, 0, widen(grad) * widen(y))
+    total = products.sum(axes_of(y, -1 if dim is None else dim), keepdims=True)
+    return cast(jnp.where(mask, 0, products - widen(y) * total), grad.dtype)
+
+
+def _linear(x: Array, weight: Array, bias: Array) -> Array:
+    product = contract(cast(x, weight.dtype), weight, (((x.ndim - 1,), (1,)), ((), ())))
+    return product + widen(bias)
+
+
+@lowering(aten._native_multi_head_attention)
+def multi_head_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    width: int,
+    heads: int,
+    in_weight: Array,
+    in_bias: Array,
+    out_weight: Array,
+    out_bias: Array,
+    mask: Array | None,
+    need_weights: bool,
+    average_weights: bool,
+    mask_type: int | None,
+) -> tuple[Array, Array | None]:
+    require(
+        query.ndim == 3 and query.shape[2] == width and query.shape == key.shape == value.shape,
+        f"expected query, key and value of one size (batch, length, {width}), but got "
+        f"{list(query.shape)}, {list(key.shape)} and {list(value.shape)}",
+    )
+    parts = zip((query, key, value), jnp.split(in_weight, 3), jnp.split(in_bias, 3), strict=True)
+    query, key, value = (
+        cast(_linear(*part), in_weight.dtype).reshape(*query.shape[:2], heads, -1) for part in parts
+    )
+    scores = contract(query, key, (((3,), (3,)), _HEADS)) / math.sqrt(width // heads)
+    weights = (
+        jax.nn.softmax(scores) if mask is None else _softmax_outside(scores, mask, 3, mask_type)
+    )
+    mixed = contract(cast(weights, value.dtype), value, (((3,), (1,)), ((0, 1), (0, 2))))
+    result = _linear(mixed.swapaxes(1, 2).reshape(*query.shape[:2], width), out_weight, out_bias)
+    if not need_weights:
+        return result, None
+    return result, weights.mean(1) if average_weights else weights
+
+
+@lowering(aten._transformer_encoder_layer_fwd)
+def encoder_layer(x: Array, width: int, heads: int, *rest: Any) -> Array:
+    projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
+    first_norm, second_norm, expand, shrink, (mask, mask_type) = (
+        rest[start : start + 2] for start in range(7, 17, 2)
+    )
+
+    def attend(x: Array) -> Array:
+        settings = (*projections, mask, False, False, mask_type)
+        return multi_head_attention(x, x, x, width, heads, *settings)[0]
+
+    def feed_forward(x: Array) -> Array:
+        x = _linear(x, *expand)
+        return _linear(jax.nn.gelu(x, approximate=False) if use_gelu else jax.nn.relu(x), *shrink)
+
+    for block, (weight, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        if norm_first:
+            x = widen(x) + block(layer_norm(x, [width], weight, bias, eps)[0])
+        else:
+            x = layer_norm(widen(x) + block(x), [width], weight, bias, eps)[0]
+    return x
+
+
+class _PaddedBatch(torch.Tensor):
+    """Stands for the nested tensor that `nn.TransformerEncoder` passes between its layers.
+
+    A nested tensor's shapes would change with the lengths, and each would compile anew. This one
+    keeps its padding, and hides it from attention.
+    """
+
+    is_padding: torch.Tensor
+
+    @classmethod
+    def of(cls, x: torch.Tensor, is_padding: torch.Tensor) -> "_PaddedBatch":
+        batch = x.as_subclass(cls)
+        batch.is_padding = is_padding
+        return batch
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        is_padding = next(x.is_padding for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
+        with torch._C.DisableTorchFunctionSubclass():
+            if func is torch.Tensor.to_padded_tensor:
+                return args[0].masked_fill(is_padding[..., None], args[1])
+            if func is torch.nn.functional.multi_head_attention_forward:
+                kwargs = {**kwargs, "key_padding_mask": is_padding}
+            results = func(*args, **kwargs)
+            return tree_map_only(torch.Tensor, lambda x: cls.of(x, is_padding), results)
+
+
+@stepwise(aten._nested_tensor_from_mask_left_aligned)
+def _is_padded_on_the_right(x: torch.Tensor, is_token: torch.Tensor) -> bool:
+    require(
+        x.dim() == 3 and is_token.shape == x.shape[:2],
+        f"A padding mask of size {list(is_token.shape)} does not fit an input of {list(x.shape)}",
+    )
+    return not (is_token[:, 1:] & ~is_token[:, :-1]).any()
+
+
+@stepwise(aten._nested_tensor_from_mask)
+def _hide_padding(x: torch.Tensor, is_token: torch.Tensor, mask_check: bool) -> torch.Tensor:
+    require(
+        not mask_check or _is_padded_on_the_right(x, is_token),
+        "Mask must be left-aligned without gaps",
+    )
+    is_padding = (~is_token).cumsum(1) > 0
+    return _PaddedBatch.of(x.masked_fill(is_padding[..., None], 0), is_padding)
