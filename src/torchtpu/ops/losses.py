@@ -1,15 +1,29 @@
 """Losses that read class labels."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
 
+from torchtpu.ops import context
 from torchtpu.ops.indexing import checked
-from torchtpu.ops.numerics import cast, widen
-from torchtpu.ops.table import aten, lowering, precondition, require
+from torchtpu.ops.numerics import Scalar, cast, widen
+from torchtpu.ops.table import aten, lowering, precondition, require, stepwise
 
 _NO_REDUCTION, _MEAN = 0, 1
+
+
+def reduced(losses: Array, reduction: int) -> Array:
+    if reduction == _NO_REDUCTION:
+        return losses
+    return losses.sum() / (context.count(losses, range(losses.ndim)) if reduction == _MEAN else 1)
+
+
+def unreduced(grad: Array, count: int, reduction: int) -> Array:
+    return widen(grad) / count if reduction == _MEAN else widen(grad)
 
 
 def _label_weights(x: Array, labels: Array, weight: Array | None, is_ignored: Array) -> Array:
@@ -60,3 +74,86 @@ def _check_labels(x: torch.Tensor, target: torch.Tensor, *_: object) -> None:
         target.dtype in (torch.int64, torch.uint8),
         f"nll_loss: expected target dtype to be Long or Byte, but got {target.dtype}. Use .long().",
     )
+
+
+def _is_class(labels: Array, classes: int) -> Array:
+    return labels[..., None] == jnp.arange(classes, dtype=np.int32)
+
+
+@lowering(aten.one_hot.default)
+def one_hot(labels: Array, classes: int) -> Array:
+    return _is_class(checked(labels, classes, what="class"), classes)
+
+
+@stepwise(aten.one_hot.default, when=lambda labels, classes: classes == -1 and labels.numel() > 0)
+def _one_hot_of_all_classes(labels: torch.Tensor, _: int) -> Any:
+    return aten.one_hot(labels, max(int(labels.max()), 0) + 1)
+
+
+def _multi_margin(
+    x: Array, target: Array, p: int, margin: Scalar, weight: Array | None, reduction: int
+) -> Array:
+    x = widen(x).reshape(target.size, x.shape[-1] if x.ndim else 1)
+    labels = checked(target.ravel(), x.shape[1], what="target class")
+    is_label = _is_class(labels, x.shape[1])
+    gaps = cast(margin, x.dtype) - jnp.where(is_label, x, 0).sum(1, keepdims=True) + x
+    losses = (jnp.where((gaps > 0) & ~is_label, gaps, 0) ** int(p)).sum(1) / x.shape[1]
+    losses = losses if weight is None else losses * widen(weight).ravel()[labels]
+    return reduced(losses, reduction)
+
+
+@lowering(aten.multi_margin_loss, static=["p"], use_meta=False)
+def multi_margin(x: Array, target: Array, *options: Any) -> Array:
+    losses = cast(_multi_margin(x, target, *options), x.dtype)
+    return losses if target.ndim else losses.reshape(())
+
+
+@precondition(aten.multi_margin_loss)
+def _check_margin(x: torch.Tensor, target: torch.Tensor, p: int, *rest: Any) -> None:
+    rows, classes = (1, 1, *x.shape)[-2:]
+    require(p in (1, 2), "only p == 1 and p == 2 supported")
+    require(
+        x.dim() <= 2 and classes and x.is_floating_point(),
+        f"Expected non-empty vector or matrix with optional 0-dim batch size, but got: {x.shape}",
+    )
+    require(
+        target.dim() <= 1 and target.numel() == rows and target.dtype == torch.int64,
+        f"multi_margin_loss: expected {rows} Long targets, got {target.dtype} of {target.shape}",
+    )
+    require(
+        rest[1] is None or (rest[1].dim() <= 1 and rest[1].numel() == classes),
+        f"multi_margin_loss: inconsistent weight size, expected {classes}",
+    )
+
+
+def _pulled_back(function: Any, grad: Array, x: Array) -> Array:
+    loss, pull_back = jax.vjp(function, widen(x))
+    return cast(pull_back(widen(grad).reshape(loss.shape))[0], x.dtype)
+
+
+@lowering(aten.multi_margin_loss_backward, static=["p"], use_meta=False)
+def multi_margin_backward(grad: Array, x: Array, *rest: Any) -> Array:
+    return _pulled_back(lambda a: _multi_margin(a, *rest), grad, x)
+
+
+def _multilabel_margin(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
+    """A row's labels end at its first negative one."""
+    rows, labels = jnp.atleast_2d(widen(x), target)
+    classes = rows.shape[1]
+    context.check((labels >= -1) & (labels < classes), f"target class out of range for {classes}")
+    is_listed = (labels < 0).cumsum(1, dtype=np.int32) == 0
+    listings = (_is_class(labels, classes) & is_listed[..., None]).sum(1, dtype=rows.dtype)
+    gaps = 1 - rows[:, :, None] + rows[:, None, :]
+    counts = (gaps > 0) & (listings[:, :, None] > 0) & (listings[:, None, :] == 0)
+    losses = jnp.where(counts, gaps * listings[:, :, None], 0).sum((1, 2)) / classes
+    return reduced(losses.reshape(x.shape[:-1]), reduction), (listings > 0).reshape(target.shape)
+
+
+lowering(aten.multilabel_margin_loss_forward)(_multilabel_margin)
+
+
+@lowering(aten.multilabel_margin_loss_backward, use_meta=False)
+def multilabel_margin_backward(
+    grad: Array, x: Array, target: Array, reduction: int, is_target: Array
+) -> Array:
+    return _pulled_back(lambda a: _multilabel_margin(a, target, reduction)[0], grad, x)

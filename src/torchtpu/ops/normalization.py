@@ -1,7 +1,9 @@
-"""Layer and batch normalization."""
+"""Layer, RMS, group and weight normalization."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
@@ -13,12 +15,12 @@ from torchtpu.ops.table import aten, lowering, precondition, require
 Maybe = Array | None
 
 
-def _affine(x: Array, weight: Maybe, bias: Maybe) -> Array:
+def affine(x: Array, weight: Maybe, bias: Maybe) -> Array:
     x = x if weight is None else x * cast(weight, x.dtype)
     return x if bias is None else x + cast(bias, x.dtype)
 
 
-def _input_gradient(grad: Array, normalized: Array, rstd: Array, axes: Sequence[int]) -> Array:
+def input_gradient(grad: Array, normalized: Array, rstd: Array, axes: Sequence[int]) -> Array:
     """The gradient through statistics that were computed from the input itself."""
     count = context.count(grad, axes)
     shift = grad.sum(axes, keepdims=True) / count
@@ -26,7 +28,7 @@ def _input_gradient(grad: Array, normalized: Array, rstd: Array, axes: Sequence[
     return (grad - shift - normalized * stretch) * rstd
 
 
-def _masked(grads: Sequence[Array], wanted: Sequence[bool]) -> tuple[Maybe, ...]:
+def masked(grads: Sequence[Array], wanted: Sequence[bool]) -> tuple[Maybe, ...]:
     return tuple(grad if keep else None for grad, keep in zip(grads, wanted, strict=True))
 
 
@@ -36,7 +38,7 @@ def layer_norm(
 ) -> tuple[Array, ...]:
     variance, mean = moments(x, range(x.ndim - len(shape), x.ndim))
     rstd = lax.rsqrt(variance + eps)
-    return _affine((widen(x) - mean) * rstd, weight, bias), mean, rstd
+    return affine((widen(x) - mean) * rstd, weight, bias), mean, rstd
 
 
 @lowering(aten.native_layer_norm_backward)
@@ -52,78 +54,87 @@ def layer_norm_backward(
 ) -> tuple[Maybe, ...]:
     outer, inner = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
     grad, normalized = widen(grad), (widen(x) - mean) * rstd
-    grad_x = _input_gradient(_affine(grad, weight, None), normalized, rstd, inner)
-    return _masked((grad_x, (grad * normalized).sum(outer), grad.sum(outer)), wanted)
+    grad_x = input_gradient(affine(grad, weight, None), normalized, rstd, inner)
+    return masked((grad_x, (grad * normalized).sum(outer), grad.sum(outer)), wanted)
 
 
-def _per_channel(vector: Maybe, x: Array) -> Maybe:
-    return None if vector is None else along(cast(vector, widen(x).dtype), 1, x.ndim)
+@lowering(aten._fused_rms_norm.default)
+def rms_norm(x: Array, shape: Sequence[int], weight: Maybe, eps: float | None) -> tuple[Array, ...]:
+    x, axes = widen(x), range(x.ndim - len(shape), x.ndim)
+    eps = float(jnp.finfo(x.dtype).eps) if eps is None else eps
+    rstd = lax.rsqrt((x * x).sum(axes, keepdims=True) / context.count(x, axes) + eps)
+    return affine(x * rstd, weight, None), rstd
 
 
-@lowering(
-    aten.native_batch_norm.default, mutates=["running_mean", "running_var"], operands=["momentum"]
-)
-@lowering(aten._native_batch_norm_legit.default, operands=["momentum"])
-def batch_norm(
+@lowering(aten._fused_rms_norm_backward)
+def rms_norm_backward(
+    grad: Array, x: Array, shape: Sequence[int], rstd: Array, weight: Maybe, wanted: Sequence[bool]
+) -> tuple[Maybe, ...]:
+    outer, inner = range(x.ndim - len(shape)), range(x.ndim - len(shape), x.ndim)
+    normalized, weighted = widen(x) * rstd, affine(widen(grad), weight, None)
+    stretch = (weighted * normalized).sum(inner, keepdims=True) / context.count(x, inner)
+    grads = (weighted - normalized * stretch) * rstd, (widen(grad) * normalized).sum(outer)
+    return masked(grads, (wanted[0], wanted[1] and weight is not None))
+
+
+def _by_group(vector: Maybe, groups: int) -> Maybe:
+    return None if vector is None else vector.reshape(groups, -1, 1)
+
+
+@lowering(aten.native_group_norm)
+def group_norm(
     x: Array,
     weight: Maybe,
     bias: Maybe,
-    running_mean: Maybe,
-    running_var: Maybe,
-    training: bool,
-    momentum: Array,
+    batch: int,
+    channels: int,
+    area: int,
+    groups: int,
     eps: float,
-) -> tuple[Maybe, ...]:
-    axes = (0, *range(2, x.ndim))
-    old_mean, old_variance = _per_channel(running_mean, x), _per_channel(running_var, x)
-    new_mean = new_variance = None
-    if training:
-        variance, mean = moments(x, axes)
-        if old_mean is not None and old_variance is not None:
-            count = context.count(x, axes)
-            unbiased = variance * count / (count - 1)
-            new_mean = (old_mean + momentum * (mean - old_mean)).ravel()
-            new_variance = (old_variance + momentum * (unbiased - old_variance)).ravel()
-    else:
-        assert old_mean is not None and old_variance is not None
-        variance, mean = old_variance, old_mean
+) -> tuple[Array, ...]:
+    grouped = widen(x).reshape(batch, groups, channels // groups, area)
+    variance, mean = moments(grouped, (2, 3))
     rstd = lax.rsqrt(variance + eps)
-    y = _affine((widen(x) - mean) * rstd, _per_channel(weight, x), _per_channel(bias, x))
-    return y, mean.ravel(), rstd.ravel(), new_mean, new_variance
+    y = affine((grouped - mean) * rstd, _by_group(weight, groups), _by_group(bias, groups))
+    return y.reshape(x.shape), mean[..., 0, 0], rstd[..., 0, 0]
 
 
-@lowering(aten.native_batch_norm_backward)
-def batch_norm_backward(
-    grad: Array,
-    x: Array,
-    weight: Maybe,
-    running_mean: Maybe,
-    running_var: Maybe,
-    saved_mean: Maybe,
-    saved_rstd: Maybe,
-    training: bool,
-    eps: float,
-    wanted: Sequence[bool],
+@lowering(aten.native_group_norm_backward)
+def group_norm_backward(
+    grad: Array, x: Array, mean: Array, rstd: Array, weight: Maybe, *sizes_and_mask: Any
 ) -> tuple[Maybe, ...]:
-    axes = (0, *range(2, x.ndim))
-    mean = _per_channel(saved_mean if training else running_mean, x)
-    spread = _per_channel(saved_rstd if training else running_var, x)
-    assert mean is not None and spread is not None
-    rstd = spread if training else lax.rsqrt(spread + eps)
-    grad, normalized = widen(grad), (widen(x) - mean) * rstd
-    grad_x = _input_gradient(grad, normalized, rstd, axes) if training else grad * rstd
-    grad_x = _affine(grad_x, _per_channel(weight, x), None)
-    return _masked((grad_x, (grad * normalized).sum(axes), grad.sum(axes)), wanted)
+    batch, channels, area, groups, wanted = sizes_and_mask
+    grad, grouped = (widen(a).reshape(batch, groups, channels // groups, area) for a in (grad, x))
+    mean, rstd = (widen(a).reshape(batch, groups, 1, 1) for a in (mean, rstd))
+    normalized = (grouped - mean) * rstd
+    grad_x = input_gradient(affine(grad, _by_group(weight, groups), None), normalized, rstd, (2, 3))
+    sums = [a.sum((0, 3)).ravel() for a in (grad * normalized, grad)]
+    return masked((grad_x.reshape(x.shape), *sums), wanted)
 
 
-@precondition(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
-def _check_batch_norm(x: torch.Tensor, *rest: object) -> None:
-    require(x.is_floating_point(), f"batch_norm is not implemented for {x.dtype}")
-    require(x.dim() >= 2, f"batch_norm needs at least 2 dimensions, but got {x.dim()}")
-    for vector in rest[:4]:
-        if isinstance(vector, torch.Tensor):
-            require(
-                vector.numel() == x.size(1),
-                f"batch_norm: the input has {x.size(1)} channels, but a parameter or statistic "
-                f"has {vector.numel()} elements",
-            )
+def _all_but(x: Array, dim: int) -> list[int]:
+    return [axis for axis in range(x.ndim) if axis != dim % x.ndim]
+
+
+@lowering(aten._weight_norm_interface, use_meta=False)
+def weight_norm(direction: Array, length: Array, dim: int) -> tuple[Array, Array]:
+    wide = widen(direction)
+    norms = lax.sqrt((wide * wide).sum(_all_but(wide, dim), keepdims=True))
+    weight = wide * (widen(length).reshape(norms.shape) / norms)
+    return cast(weight, direction.dtype), norms.reshape(length.shape)
+
+
+@lowering(aten._weight_norm_interface_backward)
+def weight_norm_backward(
+    grad: Array, direction: Array, length: Array, norms: Array, dim: int
+) -> tuple[Array, Array]:
+    norms = along(norms, dim % grad.ndim, grad.ndim)
+    unit = widen(direction) / norms
+    grad_length = (widen(grad) * unit).sum(_all_but(grad, dim), keepdims=True)
+    gain = widen(length).reshape(norms.shape) / norms
+    return gain * (widen(grad) - unit * grad_length), grad_length.reshape(length.shape)
+
+
+@precondition(aten.native_layer_norm, aten.native_group_norm, aten._fused_rms_norm.default)
+def _check_floats(x: torch.Tensor, *_: object) -> None:
+    require(x.is_floating_point(), f"Normalization is not implemented for {x.dtype}")

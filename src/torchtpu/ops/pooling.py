@@ -98,7 +98,7 @@ def scatter_to_positions(rank: int, grad: Array, x: Array, positions: Array) -> 
     """Add each gradient to the flat position, within the last `rank` axes, that it came from."""
     rows, length = math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:])
     grad = widen(grad).reshape(rows, -1)
-    index = (jnp.arange(rows)[:, None], positions.reshape(rows, -1))
+    index = (jnp.arange(rows, dtype=np.int32)[:, None], cast(positions, np.int32).reshape(rows, -1))
     return jnp.zeros((rows, length), grad.dtype).at[index].add(grad).reshape(x.shape)
 
 

@@ -13,16 +13,27 @@ def _biased(gates: Array, bias: Maybe) -> Array:
     return widen(gates) if bias is None else widen(gates) + widen(bias)
 
 
-@lowering(aten._thnn_fused_lstm_cell)
+def _check_gates(count: int, input_gates: Array, hidden_gates: Array, state: Array) -> None:
+    require(
+        state.ndim == 2
+        and input_gates.shape == hidden_gates.shape == (len(state), count * state.shape[1]),
+        f"Gates of sizes {list(input_gates.shape)} and {list(hidden_gates.shape)} do not fit a "
+        f"recurrent state of size {list(state.shape)}",
+    )
+
+
+@lowering(aten._thnn_fused_lstm_cell, use_meta=False)  # The meta kernel fails without biases.
 def lstm_cell(
     input_gates: Array, hidden_gates: Array, cell: Array, input_bias: Maybe, hidden_bias: Maybe
 ) -> tuple[Array, ...]:
+    _check_gates(4, input_gates, hidden_gates, cell)
     gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
     admit, keep, candidate, emit = jnp.split(gates, 4, 1)
     admit, keep, emit = map(lax.logistic, (admit, keep, emit))
     candidate = lax.tanh(candidate)
-    cell = keep * widen(cell) + admit * candidate
-    return emit * lax.tanh(cell), cell, jnp.concatenate([admit, keep, candidate, emit], 1)
+    new = keep * widen(cell) + admit * candidate
+    saved = cast(jnp.concatenate([admit, keep, candidate, emit], 1), input_gates.dtype)
+    return cast(emit * lax.tanh(new), cell.dtype), cast(new, cell.dtype), saved
 
 
 @lowering(aten._thnn_fused_lstm_cell_backward_impl)
@@ -49,12 +60,7 @@ def lstm_cell_backward(
 def gru_cell(
     input_gates: Array, hidden_gates: Array, hidden: Array, input_bias: Maybe, hidden_bias: Maybe
 ) -> tuple[Array, Array]:
-    require(
-        hidden.ndim == 2
-        and input_gates.shape == hidden_gates.shape == (len(hidden), 3 * hidden.shape[1]),
-        f"gru_cell: gates of sizes {list(input_gates.shape)} and {list(hidden_gates.shape)} do not "
-        f"fit a hidden state of size {list(hidden.shape)}",
-    )
+    _check_gates(3, input_gates, hidden_gates, hidden)
     given = jnp.split(_biased(input_gates, input_bias), 3, 1)
     recalled = jnp.split(_biased(hidden_gates, hidden_bias), 3, 1)
     reset, keep = lax.logistic(given[0] + recalled[0]), lax.logistic(given[1] + recalled[1])

@@ -67,7 +67,9 @@ class _Axis(NamedTuple):
     @property
     def step(self) -> Any:
         if self.align_corners:
-            return self.dtype.type((self.inputs - 1) / (self.outputs - 1) if self.outputs > 1 else 0)
+            return self.dtype.type(
+                (self.inputs - 1) / (self.outputs - 1) if self.outputs > 1 else 0
+            )
         return self.dtype.type(1 / self.scale if self.scale else self.inputs / self.outputs)
 
     def scaled(self, shift: float) -> np.ndarray:

@@ -11,40 +11,25 @@ import torch
 from jax import Array
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torchtpu.ops.activations import masked_softmax
 from torchtpu.ops.matmul import contract
 from torchtpu.ops.normalization import layer_norm
-from torchtpu.ops.numerics import axes_of, cast, widen
+from torchtpu.ops.numerics import cast, widen
 from torchtpu.ops.table import aten, lowering, require, stepwise
 
 _QUERY_BY_KEY, _BATCH_BY_KEY = 0, 1
 _HEADS = ((0, 2), (0, 2))
 
 
-def _softmax_outside(x: Array, mask: Array, dim: int, mask_type: int | None) -> Array:
+def _softmax_outside(x: Array, mask: Array, mask_type: int | None) -> Array:
     expected = x.shape
-    if mask.ndim == 2 and x.ndim == 4 and mask_type in (_QUERY_BY_KEY, _BATCH_BY_KEY):
+    if mask.ndim == 2 and mask_type in (_QUERY_BY_KEY, _BATCH_BY_KEY):
         expected = (x.shape[0 if mask_type == _BATCH_BY_KEY else 2], x.shape[3])
     require(
         mask.shape == expected,
         f"masked_softmax: the mask should have size {list(expected)}, but has {list(mask.shape)}",
     )
-    if mask.ndim < x.ndim and mask_type == _BATCH_BY_KEY:
-        mask = mask[:, None, None]
-    hidden = jnp.where(cast(mask, np.bool_), -np.inf, widen(x))
-    return jax.nn.softmax(hidden, axes_of(x, dim)) if x.size else x
-
-
-@lowering(aten._masked_softmax, use_meta=False)
-def masked_softmax(x: Array, mask: Array, dim: int | None, mask_type: int | None) -> Array:
-    require(mask.dtype == np.bool_, "Mask should be a boolean tensor")
-    return cast(_softmax_outside(x, mask, -1 if dim is None else dim, mask_type), x.dtype)
-
-
-@lowering(aten._masked_softmax_backward, use_meta=False)
-def masked_softmax_backward(grad: Array, y: Array, mask: Array, dim: int | None) -> Array:
-    products = jnp.where(mask, 0, widen(grad) * widen(y))
-    total = products.sum(axes_of(y, -1 if dim is None else dim), keepdims=True)
-    return cast(jnp.where(mask, 0, products - widen(y) * total), grad.dtype)
+    return masked_softmax(x, cast(mask, np.bool_), -1, mask_type)
 
 
 def _linear(x: Array, weight: Array, bias: Array) -> Array:
@@ -78,9 +63,7 @@ def multi_head_attention(
         cast(_linear(*part), in_weight.dtype).reshape(*query.shape[:2], heads, -1) for part in parts
     )
     scores = contract(query, key, (((3,), (3,)), _HEADS)) / math.sqrt(width // heads)
-    weights = (
-        jax.nn.softmax(scores) if mask is None else _softmax_outside(scores, mask, 3, mask_type)
-    )
+    weights = jax.nn.softmax(scores) if mask is None else _softmax_outside(scores, mask, mask_type)
     mixed = contract(cast(weights, value.dtype), value, (((3,), (1,)), ((0, 1), (0, 2))))
     result = _linear(mixed.swapaxes(1, 2).reshape(*query.shape[:2], width), out_weight, out_bias)
     if not need_weights:

@@ -1,0 +1,131 @@
+"""Bags of embeddings, and the renormalization that `max_norm` asks for."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array
+
+from torchtpu.ops import context
+from torchtpu.ops.indexing import checked, embedding_backward
+from torchtpu.ops.numerics import Scalar, cast, widen
+from torchtpu.ops.table import aten, lowering, precondition, require
+
+_SUM, _MEAN, _MAX = range(3)
+
+
+def _rows(table: Array, index: Array) -> Array:
+    """Zeros for an index past the end."""
+    if len(table) == 0:
+        return jnp.zeros((len(index), *table.shape[1:]), widen(table).dtype)
+    return widen(table.at[cast(index, np.int32)].get(mode="fill", fill_value=0))
+
+
+@lowering(aten.embedding_renorm_, operands=["max_norm"])
+def renormalize(weight: Array, index: Array, max_norm: Scalar, norm_type: float) -> Array:
+    index = checked(index.ravel(), len(weight), wraps=True)
+    rows = _rows(weight, index)
+    norms = jnp.linalg.norm(rows, norm_type, 1, keepdims=True)
+    rows = jnp.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
+    return weight.at[index].set(cast(rows, weight.dtype), mode="drop")
+
+
+def _bag_of_each(length: int, offsets: Array) -> Array:
+    is_sorted = jnp.diff(offsets, append=length) >= 0
+    context.check(
+        is_sorted.all() & (offsets[:1] == 0).all(),
+        f"offsets must start at 0, never decrease, and not exceed the input's length {length}",
+    )
+    starts = jnp.zeros(length, np.int32).at[cast(offsets[1:], np.int32)].add(1, mode="drop")
+    return starts.cumsum(dtype=np.int32)
+
+
+@lowering(aten._embedding_bag, aten._embedding_bag_forward_only)
+def embedding_bag(
+    weight: Array,
+    index: Array,
+    offsets: Array,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    sample_weights: Array | None,
+    include_last_offset: bool,
+    padding_idx: int,
+) -> tuple[Array | None, ...]:
+    shape, bags = context.result_shape(), _bag_of_each(len(index), offsets)
+    index = checked(index, len(weight))
+    rows = _rows(weight, index)
+    members = jnp.where(index == padding_idx, len(offsets), bags)  # Scatters drop the padding.
+    sizes = jnp.zeros(len(offsets), np.int32).at[members].add(1)
+    counts = sizes[: shape[0], None]
+    if mode != _MAX:
+        rows = rows if sample_weights is None else rows * widen(sample_weights)[:, None]
+        sums = jnp.zeros(shape, rows.dtype).at[members].add(rows)
+        result = sums / cast(jnp.maximum(counts, 1), sums.dtype) if mode == _MEAN else sums
+        return result, bags, sizes, jnp.zeros(context.result_shape(3), np.int32)
+    peaks = jnp.full(shape, -np.inf, rows.dtype).at[members].max(rows)
+    is_peak = (rows == _rows(peaks, members)) | jnp.isnan(rows)
+    positions = jnp.where(is_peak, jnp.arange(len(index), dtype=np.int32)[:, None], len(index))
+    first = jnp.full(shape, len(index), np.int32).at[members].min(positions)
+    return jnp.where(counts > 0, peaks, 0), bags, sizes, jnp.append(index, np.int32(-1))[first]
+
+
+@lowering(aten._embedding_bag_dense_backward)
+def dense_backward(
+    grad: Array,
+    index: Array,
+    bags: Array,
+    sizes: Array,
+    winners: Array,
+    count: int,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sample_weights: Array | None,
+    padding_idx: int,
+) -> Array:
+    grad = widen(grad)
+    if mode == _MAX:
+        key = cast(winners, np.int32), jnp.arange(grad.shape[1], dtype=np.int32)
+        table = jnp.zeros((count, grad.shape[1]), grad.dtype)
+        return table.at[key].add(grad, mode="drop", wrap_negative_indices=False)
+    if mode == _MEAN:
+        grad = grad / cast(jnp.maximum(sizes[: len(grad), None], 1), grad.dtype)
+    rows = _rows(grad, bags)
+    rows = rows if sample_weights is None else rows * widen(sample_weights)[:, None]
+    return embedding_backward(rows, index, count, padding_idx, scale_grad_by_freq)
+
+
+@lowering(aten._embedding_bag_backward)
+def embedding_bag_backward(grad: Array, index: Array, offsets: Array, *rest: Any) -> Array:
+    *settings, sparse, sample_weights, padding_idx = rest
+    require(not sparse, "embedding_bag: tpu has no sparse gradients. Pass sparse=False.")
+    return dense_backward(grad, index, *settings, sample_weights, padding_idx)  # type: ignore[call-arg]
+
+
+@lowering(aten._embedding_bag_per_sample_weights_backward)
+def sample_weights_backward(
+    grad: Array, weight: Array, index: Array, offsets: Array, bags: Array, mode: int, padding: int
+) -> Array:
+    return jnp.where(index == padding, 0, (_rows(grad, bags) * _rows(weight, index)).sum(1))
+
+
+@precondition(aten._embedding_bag, aten._embedding_bag_forward_only)
+def _check_bags(
+    weight: torch.Tensor, index: torch.Tensor, offsets: torch.Tensor, *rest: Any
+) -> None:
+    require(weight.dim() == 2, f"weight has to be a 2D Tensor, but got {weight.dim()}D")
+    require(index.dim() == offsets.dim() == 1, "embedding_bag: input and offsets have to be 1D")
+    require(
+        rest[3] is None or rest[3].dtype == weight.dtype,
+        f"embedding_bag: expected per_sample_weights to have the weight's dtype {weight.dtype}",
+    )
+
+
+@precondition(aten.embedding_renorm_)
+def _check_table(weight: torch.Tensor, index: torch.Tensor, *_: object) -> None:
+    require(weight.dim() == 2, f"embedding_renorm_: weight must be 2-D, but is {weight.dim()}-D")
+    require(
+        index.dtype in (torch.int32, torch.int64),
+        f"embedding_renorm_: expected indices to be Long or Int, but got {index.dtype}",
+    )
