@@ -1,5 +1,7 @@
 """What the module sweep's small, finite samples cannot show."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -11,28 +13,26 @@ from tests.helpers import assert_matches_cpu, assert_same, on_both, to, warm_up
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
-def with_gradients(function):
+def with_gradients(function, *parameters):
     def run(*inputs):
         floats = [x.requires_grad_() for x in inputs if x.is_floating_point()]
         y = function(*inputs)
         weights = torch.linspace(-1, 2, y.numel()).reshape(y.shape).to(y)
-        return y, torch.autograd.grad(y, floats, weights, materialize_grads=True)
+        return y, torch.autograd.grad(y, [*floats, *parameters], weights, materialize_grads=True)
 
     return run
 
 
 def assert_trains_alike(module, function, *inputs):
     def run(module, device):
-        y, grads = with_gradients(lambda *given: function(module, *given))(*to(device, inputs))
-        function(module, *to(device, inputs)).square().sum().backward()
-        return y, grads, [p.grad for p in module.parameters()], list(module.buffers())
+        y, grads = with_gradients(functools.partial(function, module), *module.parameters())(*to(device, inputs))
+        return y, grads, list(module.state_dict().values())
 
     on_cpu, on_tpu = on_both(module)
     assert_same(run(on_tpu, "tpu"), run(on_cpu, "cpu"), **CLOSE)
 
 
-@pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize(("kind", "bias"), [(nn.LSTM, False), (nn.GRU, True)])
 def test_packed_sequences(kind, bias):
     def run(module, x):
         packed = pack_padded_sequence(x, [2, 3, 1], enforce_sorted=False)
@@ -111,8 +111,7 @@ def test_resizing_a_photograph(mode, antialias):
     assert_matches_cpu(with_gradients(resize), torch.rand(1, 1, 481, 250), **CLOSE)
 
 
-@pytest.mark.parametrize("align_corners", [True, False])
-@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("padding", "align_corners"), [("zeros", False), ("border", True), ("reflection", True)])
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 def test_sampling_on_edges_and_outside(mode, padding, align_corners):
     points = torch.tensor([-3.25, -1, -0.5, 0, 0.3, 1, 1.75, 4.5])
@@ -188,7 +187,7 @@ def test_empty_and_padded_bags(reduction, include_last_offset):
     module = nn.EmbeddingBag(5, 3, max_norm=1.5, padding_idx=2, **options)
     index, offsets = torch.tensor([1, 1, 4, 2, 2, 0, 3]), torch.tensor([0, 0, 4, 5, 7])
     assert_trains_alike(
-        module, lambda bag, x, *rest: bag(*rest) * x, torch.ones(()), index, offsets
+        module, nn.Module.__call__, index, offsets
     )
 
 

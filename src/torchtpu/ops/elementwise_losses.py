@@ -18,7 +18,8 @@ _LOWEST_LOG, _LEAST_VARIANCE = -100, 1e-12
 
 
 def _common(*arrays: Array) -> list[Array]:
-    return jnp.broadcast_arrays(*(cast(x, math_dtype(context.result_dtype())) for x in arrays))
+    dtype = math_dtype(jnp.result_type(*arrays))
+    return jnp.broadcast_arrays(*(cast(x, dtype) for x in arrays))
 
 
 def _register(name: str, loss: Callable[..., Array], slope: Callable[..., Array]) -> None:
@@ -26,9 +27,10 @@ def _register(name: str, loss: Callable[..., Array], slope: Callable[..., Array]
     def forward(x: Array, target: Array, reduction: int, *options: float) -> Array:
         return reduced(loss(*_common(x, target), *options), reduction)
 
-    @lowering(getattr(aten, f"{name}_backward"))
+    @lowering(getattr(aten, f"{name}_backward"), use_meta=False)  # It fails on empty inputs.
     def backward(grad: Array, x: Array, target: Array, reduction: int, *options: float) -> Array:
-        return unreduced(grad, x.size, reduction) * slope(*_common(x, target), *options)
+        slopes = slope(*_common(x, target), *options)
+        return cast(unreduced(grad, slopes.size, reduction) * slopes, x.dtype)
 
 
 def _huber(x: Array, y: Array, delta: float) -> Array:

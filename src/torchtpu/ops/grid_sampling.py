@@ -1,7 +1,6 @@
 """`grid_sample` in two and three dimensions."""
 
 import functools
-import itertools
 import math
 from typing import Any
 
@@ -33,44 +32,38 @@ def _padded(at: Array, size: int, padding: int, align_corners: bool) -> Array:
 
 def _neighbours(
     unit: Array, size: int, mode: int, padding: int, align_corners: bool
-) -> list[tuple[Array, Any]]:
+) -> tuple[Array, Array]:
     """Along one axis, the positions that a coordinate in [-1, 1] reads, with their weights."""
     at = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
     pad = functools.partial(_padded, size=size, padding=padding, align_corners=align_corners)
+    at = at[None] if mode == _CUBIC else pad(at[None])
     if mode == _NEAREST:
-        return [(jnp.round(pad(at)), 1)]
-    at = pad(at) if mode == _LINEAR else at
+        return jnp.round(at), jnp.ones_like(at)
     below = lax.floor(at)
     if mode == _LINEAR:
-        return [(below, below + 1 - at), (below + 1, at - below)]
-    return [(pad(below + step), cubic(at - below - step)) for step in range(-1, 3)]
+        return jnp.concatenate([below, below + 1]), jnp.concatenate([below + 1 - at, at - below])
+    steps = jnp.arange(-1, 3, dtype=at.dtype)[:, None]
+    return pad(below + steps), cubic(at - below - steps)
 
 
-def _sample(x: Array, grid: Array, mode: int, padding: int, align_corners: bool) -> Array:
-    """One item of the batch."""
-    sizes = x.shape[1:]
-    rows = x.reshape(len(x), math.prod(sizes))
-    axes = [
-        _neighbours(grid[..., -1 - axis], size, mode, padding, align_corners)
-        for axis, size in enumerate(sizes)
-    ]
-    total = jnp.zeros((len(x), *grid.shape[:-1]), x.dtype)
-    for corner in itertools.product(*axes):
-        index: Any = 0
-        is_inside: Any = True
-        for (at, _), size in zip(corner, sizes, strict=True):
-            index = index * size + cast(at, np.int32)
-            is_inside &= (at >= 0) & (at < size)
-        weight = math.prod(weight for _, weight in corner)
-        if mode != _CUBIC:  # A coordinate that is not finite is outside, and gives zero.
-            weight = jnp.where(is_inside, weight, 0)
-        total += jnp.where(is_inside, jnp.take(rows, index, 1, mode="clip"), 0) * weight
-    return total
+def _sample(mode: int, padding: int, align_corners: bool, x: Array, grid: Array) -> Array:
+    """One item of the batch. Each axis of `x` adds an axis of neighbours."""
+    index, weight, is_inside = (jnp.asarray(a) for a in (np.int32(0), np.ones((), x.dtype), True))
+    for axis, size in enumerate(x.shape[1:], 1):
+        found = _neighbours(grid[..., -axis].ravel(), size, mode, padding, align_corners)
+        at, share = (jnp.expand_dims(a, range(1, axis)) for a in found)
+        index, weight = index * size + cast(at, np.int32), weight * share
+        is_inside &= (at >= 0) & (at < size)
+    if mode != _CUBIC:  # A coordinate that is not finite is outside, and gives zero.
+        weight = jnp.where(is_inside, weight, 0)
+    values = jnp.take(x.reshape(len(x), math.prod(x.shape[1:])), index, 1, mode="clip")
+    total = (jnp.where(is_inside, values, 0) * weight).sum(range(1, x.ndim))
+    return total.reshape(len(x), *grid.shape[:-1])
 
 
 @lowering(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def grid_sample(x: Array, grid: Array, *options: Any) -> Array:
-    return jax.vmap(lambda *item: _sample(*item, *options))(widen(x), widen(grid))  # type: ignore[call-arg]
+    return jax.vmap(functools.partial(_sample, *options))(widen(x), widen(grid))
 
 
 @lowering(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)

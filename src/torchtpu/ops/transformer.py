@@ -139,5 +139,5 @@ def _hide_padding(x: torch.Tensor, is_token: torch.Tensor, mask_check: bool) -> 
         not mask_check or _is_padded_on_the_right(x, is_token),
         "Mask must be left-aligned without gaps",
     )
-    is_padding = (~is_token).cumsum(1) > 0
+    is_padding = torch.arange(x.size(1), device=x.device) >= is_token.sum(1, keepdim=True)
     return _PaddedBatch.of(x.masked_fill(is_padding[..., None], 0), is_padding)
