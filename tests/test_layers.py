@@ -25,7 +25,9 @@ def with_gradients(function, *parameters):
 
 def assert_trains_alike(module, function, *inputs):
     def run(module, device):
-        y, grads = with_gradients(functools.partial(function, module), *module.parameters())(*to(device, inputs))
+        y, grads = with_gradients(functools.partial(function, module), *module.parameters())(
+            *to(device, inputs)
+        )
         return y, grads, list(module.state_dict().values())
 
     on_cpu, on_tpu = on_both(module)
@@ -111,7 +113,9 @@ def test_resizing_a_photograph(mode, antialias):
     assert_matches_cpu(with_gradients(resize), torch.rand(1, 1, 481, 250), **CLOSE)
 
 
-@pytest.mark.parametrize(("padding", "align_corners"), [("zeros", False), ("border", True), ("reflection", True)])
+@pytest.mark.parametrize(
+    ("padding", "align_corners"), [("zeros", False), ("border", True), ("reflection", True)]
+)
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 def test_sampling_on_edges_and_outside(mode, padding, align_corners):
     points = torch.tensor([-3.25, -1, -0.5, 0, 0.3, 1, 1.75, 4.5])
@@ -186,9 +190,7 @@ def test_empty_and_padded_bags(reduction, include_last_offset):
     options = {"mode": reduction, "include_last_offset": include_last_offset}
     module = nn.EmbeddingBag(5, 3, max_norm=1.5, padding_idx=2, **options)
     index, offsets = torch.tensor([1, 1, 4, 2, 2, 0, 3]), torch.tensor([0, 0, 4, 5, 7])
-    assert_trains_alike(
-        module, nn.Module.__call__, index, offsets
-    )
+    assert_trains_alike(module, nn.Module.__call__, index, offsets)
 
 
 @pytest.mark.parametrize("zero_infinity", [True, False])

@@ -13,9 +13,9 @@ from jax import Array
 from torchtpu.ops import context
 from torchtpu.ops.indexing import checked
 from torchtpu.ops.numerics import cast, per_axis, widen
-from torchtpu.ops.pooling import scatter_to_positions
+from torchtpu.ops.pooling import for_each_rank, scatter_to_positions
 from torchtpu.ops.resampling import adaptive_windows
-from torchtpu.ops.table import aten, lowering, precondition, require
+from torchtpu.ops.table import aten, precondition, require
 
 Ints = Sequence[int]
 
@@ -84,17 +84,12 @@ def _check_fractional(
     )
 
 
+for_each_rank("adaptive_max_pool{}d", _adaptive_max)
+for_each_rank("adaptive_max_pool{}d_backward", _max_backward)
+for_each_rank("fractional_max_pool{}d", _fractional_max)
+for_each_rank("fractional_max_pool{}d_backward", _max_backward, use_meta=False)
+for_each_rank("max_unpool{}d", _unpool)
 for _rank in (2, 3):
-    for _name, _function in {
-        f"adaptive_max_pool{_rank}d": _adaptive_max,
-        f"adaptive_max_pool{_rank}d_backward": _max_backward,
-        f"fractional_max_pool{_rank}d": _fractional_max,
-        f"max_unpool{_rank}d": _unpool,
-    }.items():
-        lowering(getattr(aten, _name))(functools.partial(_function, _rank))
-    lowering(getattr(aten, f"fractional_max_pool{_rank}d_backward"), use_meta=False)(
-        functools.partial(_max_backward, _rank)
-    )
     precondition(getattr(aten, f"fractional_max_pool{_rank}d"))(
         functools.partial(_check_fractional, _rank)
     )

@@ -62,8 +62,9 @@ def _sample(mode: int, padding: int, align_corners: bool, x: Array, grid: Array)
 
 
 @lowering(aten.grid_sampler_2d, aten.grid_sampler_3d)
-def grid_sample(x: Array, grid: Array, *options: Any) -> Array:
-    return jax.vmap(functools.partial(_sample, *options))(widen(x), widen(grid))
+def grid_sample(x: Array, grid: Array, mode: int, padding: int, align_corners: bool) -> Array:
+    sample = functools.partial(_sample, mode, padding, align_corners)
+    return jax.vmap(sample)(widen(x), widen(grid))
 
 
 @lowering(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)

@@ -1,4 +1,4 @@
-"""Padding with an array's own elements, and sliding patches. Each gradient is the transpose."""
+"""Rearranged images: padding with their own elements, sliding patches, and shuffles."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -71,3 +71,21 @@ def unfold(x: Array, *settings: Ints) -> Array:
 @lowering(aten.col2im)
 def fold(columns: Array, size: Ints, *settings: Ints) -> Array:
     return _transposed(lambda x: unfold(x, *settings), context.result_shape(), columns)
+
+
+@lowering(aten.pixel_shuffle.default)
+def pixel_shuffle(x: Array, factor: int) -> Array:
+    blocks = x.reshape(-1, factor, factor, *x.shape[-2:])
+    return blocks.transpose(0, 3, 1, 4, 2).reshape(context.result_shape())
+
+
+@lowering(aten.pixel_unshuffle.default)
+def pixel_unshuffle(x: Array, factor: int) -> Array:
+    height, width = context.result_shape()[-2:]
+    blocks = x.reshape(-1, height, factor, width, factor)
+    return blocks.transpose(0, 2, 4, 1, 3).reshape(context.result_shape())
+
+
+@lowering(aten.channel_shuffle.default)
+def channel_shuffle(x: Array, groups: int) -> Array:
+    return x.reshape(len(x), groups, -1, *x.shape[2:]).swapaxes(1, 2).reshape(x.shape)

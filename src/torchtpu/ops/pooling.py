@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -147,11 +147,13 @@ def _avg_pool_backward(rank: int, grad: Array, x: Array, *settings: Any) -> Arra
     return spread
 
 
-for _rank in (2, 3):
-    for _name, _function in {
-        f"max_pool{_rank}d_with_indices": _max_pool,
-        f"max_pool{_rank}d_with_indices_backward": _max_pool_backward,
-        f"avg_pool{_rank}d": _avg_pool,
-        f"avg_pool{_rank}d_backward": _avg_pool_backward,
-    }.items():
-        lowering(getattr(aten, _name))(functools.partial(_function, _rank))
+def for_each_rank(name: str, function: Callable[..., Any], **options: Any) -> None:
+    """Register the 2-D and 3-D ops of a name. The function takes the rank first."""
+    for rank in (2, 3):
+        lowering(getattr(aten, name.format(rank)), **options)(functools.partial(function, rank))
+
+
+for_each_rank("max_pool{}d_with_indices", _max_pool)
+for_each_rank("max_pool{}d_with_indices_backward", _max_pool_backward)
+for_each_rank("avg_pool{}d", _avg_pool)
+for_each_rank("avg_pool{}d_backward", _avg_pool_backward)

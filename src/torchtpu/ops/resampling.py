@@ -10,6 +10,7 @@ from jax import Array
 
 from torchtpu.ops import context
 from torchtpu.ops.numerics import DType, is_exact, math_dtype, widen
+from torchtpu.ops.pooling import for_each_rank
 from torchtpu.ops.table import Unsupported, aten, lowering
 
 Ints = Sequence[int]
@@ -155,10 +156,10 @@ def _upsample_backward(taps_for: Any, grad: Array, _: Ints, shape: Ints, *option
     return _resample(taps_for, True, grad, shape[2:], *options)
 
 
-def _adaptive_average(x: Array, sizes: Ints) -> Array:
+def _adaptive_average(rank: int, x: Array, sizes: Ints) -> Array:
     if is_exact(x.dtype):
         raise Unsupported(f"{x.dtype} is not averaged on the device")
-    return _resample(_averaged, False, x, sizes)
+    return _resample(_averaged, False, x, context.result_shape()[-rank:])
 
 
 def _adaptive_average_backward(rank: int, grad: Array, x: Array) -> Array:
@@ -185,8 +186,5 @@ for _name, _taps_for in {
             functools.partial(_upsample_backward, _taps_for)
         )
 
-for _rank in (2, 3):
-    lowering(getattr(aten, f"_adaptive_avg_pool{_rank}d"))(_adaptive_average)
-    lowering(getattr(aten, f"_adaptive_avg_pool{_rank}d_backward"))(
-        functools.partial(_adaptive_average_backward, _rank)
-    )
+for_each_rank("_adaptive_avg_pool{}d", _adaptive_average)
+for_each_rank("_adaptive_avg_pool{}d_backward", _adaptive_average_backward)

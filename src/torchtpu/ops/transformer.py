@@ -79,7 +79,7 @@ def encoder_layer(x: Array, width: int, heads: int, *rest: Any) -> Array:
     )
 
     def attend(x: Array) -> Array:
-        settings = (*projections, mask, False, False, mask_type)
+        settings: Any = (*projections, mask, False, False, mask_type)
         return multi_head_attention(x, x, x, width, heads, *settings)[0]
 
     def feed_forward(x: Array) -> Array:
