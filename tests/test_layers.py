@@ -148,7 +148,8 @@ def test_channels_last_is_kept(name):
     assert_same((y, grads), with_gradients(on_cpu)(x), **CLOSE)
 
 
-@pytest.mark.parametrize("name", LAYERS)
+# The CPU gives an empty shuffle a gradient of the wrong shape.
+@pytest.mark.parametrize("name", [name for name in LAYERS if name != "shuffle"])
 def test_empty_batch(name):
     assert_trains_alike(LAYERS[name](), nn.Module.__call__, torch.randn(0, 4, 5, 6))
 
