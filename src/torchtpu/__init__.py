@@ -3,11 +3,14 @@
 import torch as _torch  # noqa: F401  First, because it may import us through its entry point.
 
 import _torchtpu_boot
+from torchtpu.compile import export
 
 __version__ = "0.1.0"
-__all__ = ["__version__"]
+__all__ = ["__version__", "export"]
 
 if _torchtpu_boot.registers_on_import:
+    from torchtpu.compile.defaults import install as _install_compile_defaults
     from torchtpu.device.registration import register as _register
 
     _register()
+    _install_compile_defaults()

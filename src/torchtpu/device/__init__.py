@@ -61,6 +61,7 @@ default_generators = (_random.default_generator(),)
 # PyTorch looks these up by name.
 _is_in_bad_fork = _selection.is_in_bad_fork
 _lazy_init = init
+_initialized = True  # Otherwise checkpointing would not replay random numbers.
 
 _sys.modules[__name__].__class__ = _modes.ModuleWithMode
 

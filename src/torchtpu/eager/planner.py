@@ -14,9 +14,10 @@ from torchtpu.graph import views
 from torchtpu.graph.interpreter import NeedsValues, ResizeNeeded, composite_kernel, stepwise_rule
 from torchtpu.graph.rules import Rule, rule_for, split_arguments, tensors_in
 from torchtpu.graph.views import Access, BufferType, Geometry
-from torchtpu.ops.table import Unsupported, require
+from torchtpu.ops.table import GRAPHS, Unsupported, require
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.lru import Lru
+from torchtpu.runtime.notices import warn_once
 
 # A Python function that runs the op, given it and its arguments.
 Redirect = Callable[[OpOverload, Sequence[Any]], Any]
@@ -78,10 +79,12 @@ def make_plan(
             for target, result in zip(targets, needed.results, strict=True)
             if target.shape != result.shape
         }
-    except NeedsValues:
-        assert rule.decomposition
-        return functools.partial(_run_stepwise, rule.decomposition)
-    except Unsupported as error:
+    except (NeedsValues, Unsupported) as error:
+        if op in GRAPHS:
+            warn_once(f"graph {error}", f"A compiled graph runs op by op, since {error}.")
+            return functools.partial(_call, GRAPHS[op])
+        if isinstance(error, NeedsValues) and rule.decomposition:
+            return functools.partial(_run_stepwise, rule.decomposition)
         return functools.partial(fallback.run_on_host, reason=str(error))
 
 

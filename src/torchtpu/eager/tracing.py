@@ -17,7 +17,7 @@ from torchtpu.graph.interpreter import Interpreter, storage_of
 from torchtpu.graph.rules import leaves, map_leaves
 from torchtpu.graph.step import Step
 from torchtpu.graph.views import BufferType, Geometry
-from torchtpu.ops import context
+from torchtpu.ops import context, table
 from torchtpu.ops.numerics import cast, is_exact
 from torchtpu.runtime import client, jax_internals
 from torchtpu.runtime.digest import digest
@@ -62,6 +62,7 @@ def trace(signature: Signature, precision: int, check_finite: bool) -> Plan:
         scalars_used=used[len(storages) :][: len(scalar_types)],
         checks=effects.checks,
         draws=effects.draws,
+        runs_alone=rule.op in table.GRAPHS,
     )
     has_work = bool(tracer.outputs or effects.checks)
     return Plan(

@@ -70,6 +70,10 @@ class Interpreter(TorchDispatchMode):
         self._storages[storage_of(tensor)] = _Stored(tensor.detach(), array)
         return tensor
 
+    def new(self, array: Array) -> torch.Tensor:
+        tensor = torch.empty(array.shape, dtype=torch_dtype(array.dtype), device="meta")
+        return self.bind(tensor, array)
+
     def read(self, tensor: torch.Tensor) -> Array:
         if tensor.numel() == 0:
             return jnp.zeros(tuple(tensor.shape), jax_dtype(tensor.dtype))
@@ -120,7 +124,7 @@ class Interpreter(TorchDispatchMode):
             return self.run(op.impl_aten, *args, **kwargs)
         if table.has_kernel(op, "CompositeImplicitAutograd") and op not in table.LOWERINGS:
             return self.run(op.decompose, *args, **kwargs)
-        if op.is_view or packet in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags:
+        if is_view(op) or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if packet in _UNINITIALIZED:
             args, kwargs = split_arguments(op, meta.examples(op, arguments))
@@ -130,7 +134,17 @@ class Interpreter(TorchDispatchMode):
                 raise NeedsValues("a value is read")
             return op(*args)
         rule = rule_for(op)
-        return self.apply(rule, arguments, meta.infer(rule, rule.arguments(arguments)))
+        if stepwise := stepwise_rule(rule, rule.arguments(arguments)):
+            args, kwargs = split_arguments(rule.op, rule.arguments(arguments))
+            results = self.run(stepwise.function, *args, **kwargs)
+        else:
+            inferred = meta.infer(rule, rule.arguments(arguments))
+            results = self._evaluate(rule, rule.arguments(arguments), inferred)
+        outs = [arguments[position] for position in rule.targets if rule.is_out]
+        for out, result in zip(tensors_in(outs), tensors_in(results), strict=False):
+            if out.numel() == 0 and out.shape != result.shape:
+                self._blank(out.resize_(result.shape))
+        return self._deliver(rule, arguments, results)
 
     def _blank(self, tensor: torch.Tensor) -> torch.Tensor:
         base = tensor
@@ -141,10 +155,9 @@ class Interpreter(TorchDispatchMode):
 
     def apply(self, rule: Rule, given: Sequence[Any], inferred: Any) -> Any:
         """Evaluate `rule.variant`. `inferred` is what `meta.infer` said of the call."""
-        arguments = rule.arguments(given)
-        if stepwise_rule(rule, arguments):
-            raise NeedsValues(f"{rule.op} reads values")
-        results = self._evaluate(rule, arguments, inferred)
+        return self._deliver(rule, given, self._evaluate(rule, rule.arguments(given), inferred))
+
+    def _deliver(self, rule: Rule, given: Sequence[Any], results: Any) -> Any:
         if not rule.targets:
             return results
         targets = [given[position] for position in rule.targets]
@@ -217,13 +230,16 @@ class Interpreter(TorchDispatchMode):
         if isinstance(like, torch.Tensor):
             array = cast(_of_shape(array, like), jax_dtype(like.dtype))
             return self.bind(torch.empty_like(like, device="meta"), array)
-        tensor = torch.empty(array.shape, dtype=torch_dtype(array.dtype), device="meta")
-        return self.bind(tensor, array)
+        return self.new(array)
 
     def _decompose(self, rule: Rule, arguments: list[Any], inferred: Any) -> Any:
-        function = rule.decomposition or composite_kernel(rule.op)
-        if function is None or rule.op in self._decomposing:
+        # The composite is what eager code runs. It may come back here through an `out=` variant.
+        functions = [f for f in (composite_kernel(rule.op), rule.decomposition) if f]
+        if rule.op.namespace == "prims":
+            functions = functions[-1:]
+        if len(functions) <= (depth := self._decomposing.count(rule.op)):
             raise Unsupported(f"{rule.op.name()} has no lowering")
+        function = functions[depth]
         examples = meta.examples(rule.op, arguments)
         for position, value in enumerate(arguments):
             if isinstance(value, complex | float | int):
@@ -244,7 +260,7 @@ class Interpreter(TorchDispatchMode):
         likes = iter(leaves(inferred) if inferred is not meta.UNKNOWN else ())
 
         def own(result: Any) -> Any:
-            like = next(likes, None)
+            like = result if rule.op in table.GRAPHS else next(likes, None)
             if not isinstance(result, torch.Tensor):
                 return result
             agrees = isinstance(like, torch.Tensor) and like.shape == result.shape
@@ -259,6 +275,10 @@ class ResizeNeeded(Exception):
     def __init__(self, results: Sequence[torch.Tensor]) -> None:
         super().__init__("an out= argument must be resized")
         self.results = results
+
+
+def is_view(op: OpOverload) -> bool:
+    return op.is_view or op.overloadpacket in _UNDECLARED_VIEWS
 
 
 def storage_of(tensor: torch.Tensor) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
 
 from torchtpu.graph.rules import Rule, map_leaves, split_arguments, tensors_in
 from torchtpu.ops import table
@@ -35,14 +36,37 @@ def infer(rule: Rule, arguments: Sequence[Any]) -> Any:
     args, kwargs = split_arguments(rule.op, examples(rule.op, arguments))
     for check in table.PRECONDITIONS.get(rule.op, ()):
         check(*args, **kwargs)
-    if rule.lowering and not rule.lowering.use_meta:
+    if rule.op in table.GRAPHS or (rule.lowering and not rule.lowering.use_meta):
         return UNKNOWN
     try:
-        return rule.op(*args, **kwargs)
+        return _in_layout(rule, arguments, rule.op(*args, **kwargs))
     except NotImplementedError as error:
         if "meta" not in str(error).lower():
             raise
         return UNKNOWN
+
+
+def _in_layout(rule: Rule, arguments: Sequence[Any], results: Any) -> Any:
+    """Some meta kernels give contiguous results where a real kernel keeps `channels_last`."""
+    names = rule.lowering.layout_of if rule.lowering else ()
+    pairs = zip(rule.op._schema.arguments, arguments, strict=True)
+    sources = tensors_in([value for argument, value in pairs if argument.name in names])
+    layouts = {
+        source.dim(): suggest_memory_format(source)
+        for source in sources
+        if _is_channels_last(source)
+    }
+
+    def arranged(result: Any) -> Any:
+        if isinstance(result, torch.Tensor) and result.dim() in layouts:
+            return torch.empty_like(result, memory_format=layouts[result.dim()])
+        return result
+
+    return map_leaves(arranged, results) if layouts else results
+
+
+def _is_channels_last(tensor: torch.Tensor) -> bool:
+    return suggest_memory_format(tensor) != torch.contiguous_format
 
 
 def examples(op: OpOverload, arguments: Sequence[Any]) -> list[Any]:

@@ -30,7 +30,7 @@ class Rule:
     def decomposition(self) -> Callable[..., Any] | None:
         if self.op.namespace == "prims":
             return getattr(self.op, "impl_aten", None)
-        return decomposition_table.get(self.op)
+        return table.GRAPHS.get(self.op) or decomposition_table.get(self.op)
 
     @property
     def is_out(self) -> bool:

@@ -39,6 +39,9 @@ class Effects:
     checks: list[Check] = dataclasses.field(default_factory=list)
     passed: list[Array] = dataclasses.field(default_factory=list)
 
+    def next_random_state(self) -> tuple[Array, Array]:
+        return self.seed, self.offset + _OFFSET_PER_DRAW * self.draws
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -67,6 +70,11 @@ def element(index: int) -> contextlib.AbstractContextManager[None]:
     call = _current.get()
     arguments = [item[index] if isinstance(item, list) else item for item in call.arguments]
     return lowering_of(Call(call.name, arguments, [call.results[index]], call.effects))
+
+
+def argument(index: int) -> Any:
+    """The meta tensor or number that the op was given, for a lowering that needs its strides."""
+    return _current.get().arguments[index]
 
 
 def result_dtype(index: int = 0) -> np.dtype:
@@ -101,8 +109,9 @@ def precision(dtype: np.dtype) -> lax.Precision:
 def random_state() -> tuple[Array, Array]:
     """The generator's seed and the offset of a new draw, both int64."""
     effects = _current.get().effects
+    state = effects.next_random_state()
     effects.draws += 1
-    return effects.seed, effects.offset + _OFFSET_PER_DRAW * (effects.draws - 1)
+    return state
 
 
 def key_at(seed: Array, offset: Array) -> Array:

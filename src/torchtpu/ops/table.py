@@ -39,6 +39,7 @@ class Lowering:
     special_values: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     in_range: Sequence[str] = ()
     mutates: Sequence[str] = ()
+    layout_of: Sequence[str] = ()
     use_meta: bool = True
 
 
@@ -50,6 +51,8 @@ class Stepwise:
 
 LOWERINGS: dict[OpOverload, Lowering] = {}
 STEPWISE: dict[OpOverload, Stepwise] = {}
+# Functions of tensors that stand for a whole graph. Each is traced into one node.
+GRAPHS: dict[OpOverload, Callable[..., Any]] = {}
 PRECONDITIONS: defaultdict[OpOverload, list[Callable[..., None]]] = defaultdict(list)
 
 
@@ -70,6 +73,7 @@ def lowering(*ops: Op, **options: Any) -> Callable[[F], F]:
     special_values: values at which an operand arrives as a Python number.
     in_range: operands that must fit the result's dtype.
     mutates: arguments that the op writes although its schema does not say so.
+    layout_of: arguments whose `channels_last` layout the results of the same rank take.
     use_meta: False when the meta kernel is missing or wrong. Results are then contiguous, and
         have the function's dtypes.
     """

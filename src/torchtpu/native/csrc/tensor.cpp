@@ -52,6 +52,13 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, std::op
   return tensor;
 }
 
+at::Tensor zero_tensor(at::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
+                       std::optional<at::Device> device, std::optional<bool> pin_memory) {
+  check_options(device, pin_memory);
+  return at::detail::empty_generic(sizes, device_allocator(), kDeviceKeys.add(c10::DispatchKey::ZeroTensor),
+                                   c10::dtype_or_default(dtype), std::nullopt);
+}
+
 void set_geometry(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides, int64_t offset) {
   const size_t needed = at::detail::computeStorageNbytes(sizes, strides, tensor.element_size(), offset);
   if (c10::multiply_integers(sizes) > 0 && needed > tensor.storage().nbytes()) resize_storage(tensor.storage(), needed);
@@ -135,6 +142,7 @@ void register_tensor_kernels() {
   torch::Library& aten = library("aten");
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
+  aten.impl("_efficientzerotensor", zero_tensor);
   aten.impl("resize_", resize);
   aten.impl("set_", set_empty);
   aten.impl("set_.source_Storage", at::native::set_);

@@ -1,0 +1,48 @@
+"""The `"tpu"` backend of `torch.compile`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._inductor
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch.utils._pytree import tree_leaves
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """`mode` and `options` tune Inductor, which gets the graphs that do not use `tpu`."""
+    settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
+    if not _uses_tpu(graph, example_inputs):
+        return torch._inductor.compile(graph, list(example_inputs), settings)
+    return aot_autograd(
+        fw_compiler=_compile_aten_graph,
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,  # So that a KV cache is written in place.
+    )(graph, example_inputs)
+
+
+def _uses_tpu(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> bool:
+    values = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
+    leaves = tree_leaves([*example_inputs, *values])
+    return any(isinstance(leaf, torch.Tensor) and leaf.device.type == "tpu" for leaf in leaves)
+
+
+def _compile_aten_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+    from torchtpu.compile.partition import partition  # Imports JAX, which CPU graphs never need.
+
+    forward = partition(graph).forward
+
+    def run(inputs: list[Any]) -> Any:
+        arguments = inputs.copy()
+        inputs.clear()  # AOTAutograd hands over its references, so that they can be freed.
+        return forward(*arguments)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run

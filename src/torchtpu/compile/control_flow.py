@@ -1,0 +1,123 @@
+"""Runs a graph's higher-order ops: `cond`, `while_loop`, and random ops that are replayed."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+from torch import fx
+from torch._prims import rng_prims
+from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
+
+from torchtpu import device
+from torchtpu.graph.interpreter import Interpreter, NeedsValues
+from torchtpu.graph.rules import leaves
+from torchtpu.ops import context
+
+Graph = Callable[..., Any]
+
+
+def evaluate(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+    """Run a graph on real tensors, or on the interpreter's when one is tracing."""
+    return _Evaluator(module).run(*inputs, enable_io_processing=False)
+
+
+class _Evaluator(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target in TRACED and (interpreter := _tracing()):
+            with _pop_mode_temporarily():
+                return TRACED[target](interpreter, *args, **kwargs)
+        return target(*args, **kwargs)
+
+
+def _tracing() -> Interpreter | None:
+    mode = _get_current_dispatch_mode()
+    return mode if isinstance(mode, Interpreter) else None
+
+
+def _as_function(outer: Interpreter, graph: fx.GraphModule, examples: Sequence[Any]) -> Graph:
+    """The graph as a function of arrays, one for each tensor among `examples`."""
+
+    def function(arrays: Sequence[Array]) -> list[Array]:
+        inner = Interpreter(dataclasses.replace(outer.effects, draws=0, checks=[], passed=[]))
+        remaining = iter(arrays)
+        inputs = [inner.new(next(remaining)) if torch.is_tensor(e) else e for e in examples]
+        results = leaves(inner.run(evaluate, graph, inputs))
+        if inner.effects.draws or inner.effects.checks or not all(map(torch.is_tensor, results)):
+            raise NeedsValues("what this body does depends on whether, and how often, it runs")
+        outer.effects.used_precision |= inner.effects.used_precision
+        return [inner.read(result) for result in results]
+
+    return function
+
+
+def _arrays(interpreter: Interpreter, values: Sequence[Any]) -> list[Array]:
+    return [interpreter.read(value) for value in values if torch.is_tensor(value)]
+
+
+def _cond(
+    interpreter: Interpreter, predicate: Any, if_true: Any, if_false: Any, operands: Any
+) -> Any:
+    if not torch.is_tensor(predicate):
+        return interpreter.run(evaluate, if_true if predicate else if_false, operands)
+    branches = (_as_function(interpreter, graph, operands) for graph in (if_true, if_false))
+    chosen = interpreter.read(predicate).reshape(()) != 0
+    return [interpreter.new(a) for a in lax.cond(chosen, *branches, _arrays(interpreter, operands))]
+
+
+def _while_loop(
+    interpreter: Interpreter, condition: Any, body: Any, carried: Any, fixed: Any
+) -> Any:
+    if not all(map(torch.is_tensor, carried)):
+        raise NeedsValues("the loop carries a Python number")
+    goes_on, step = (_as_function(interpreter, g, [*carried, *fixed]) for g in (condition, body))
+    constants = _arrays(interpreter, fixed)
+    results = lax.while_loop(
+        lambda state: goes_on([*state, *constants])[0].reshape(()),
+        lambda state: step([*state, *constants]),
+        _arrays(interpreter, carried),
+    )
+    return [interpreter.new(array) for array in results]
+
+
+def _run_and_save_state(op: Graph, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
+    if interpreter := _tracing():
+        with _pop_mode_temporarily():
+            state = interpreter.new(jnp.stack(interpreter.effects.next_random_state()))
+    else:
+        state = device.get_rng_state().view(torch.int64).to("tpu")
+    return state, op(*args, **kwargs)
+
+
+def _run_with_state(state: torch.Tensor, op: Graph, *args: Any, **kwargs: Any) -> Any:
+    interpreter = _tracing()
+    if interpreter is None:
+        with torch.random.fork_rng(device_type="tpu"):
+            device.set_rng_state(state.cpu().view(torch.uint8))
+            return op(*args, **kwargs)
+    with _pop_mode_temporarily():
+        seed, offset = interpreter.read(state)
+    effects: context.Effects = interpreter.effects
+    saved = effects.seed, effects.offset, effects.draws
+    effects.seed, effects.offset, effects.draws = seed, offset, 0
+    try:
+        return op(*args, **kwargs)
+    finally:
+        effects.seed, effects.offset, effects.draws = saved
+
+
+TRACED: dict[Any, Graph] = {
+    torch.ops.higher_order.cond: _cond,
+    torch.ops.higher_order.while_loop: _while_loop,
+}
+# PyTorch's own versions know only its built-in devices.
+WITH_RANDOM_STATE: dict[Any, Graph] = {
+    rng_prims.run_and_save_rng_state: _run_and_save_state,
+    rng_prims.run_with_rng_state: _run_with_state,
+}

@@ -1,0 +1,37 @@
+"""Makes `"tpu"` the default backend, and tells Dynamo about the device."""
+
+from torch._dynamo import device_interface
+from torch._dynamo.backends import registry
+
+from torchtpu import device as tpu
+
+
+class Interface(device_interface.DeviceInterface):
+    """Dynamo's own for `tpu` cannot synchronize, and denies dtypes that work here."""
+
+    device, Event, Stream = tpu.device, tpu.Event, tpu.Stream  # type: ignore[assignment]
+
+    class Worker:
+        current_device = staticmethod(tpu.current_device)
+        get_device_properties = staticmethod(tpu.get_device_properties)
+        set_device = staticmethod(tpu.set_device)
+
+    current_device = staticmethod(tpu.current_device)
+    current_stream = staticmethod(tpu.current_stream)
+    device_count = staticmethod(tpu.device_count)
+    is_available = staticmethod(tpu.is_available)
+    is_bf16_supported = staticmethod(tpu.is_bf16_supported)
+    memory_allocated = staticmethod(tpu.memory_allocated)
+    set_device = staticmethod(tpu.set_device)
+    set_stream = staticmethod(tpu.set_stream)
+    stream = staticmethod(tpu.stream)
+    synchronize = staticmethod(tpu.synchronize)
+
+
+device_interface.get_registered_device_interfaces()  # Registers the built-in one, to be replaced.
+for _name in ("tpu", "tpu:0"):
+    device_interface.register_interface_for_device(_name, Interface)
+
+# Older releases have no such setting: there, users pass backend="tpu".
+if hasattr(registry, "set_default_backend") and registry.get_default_backend() == "inductor":
+    registry.set_default_backend("tpu")
