@@ -14,7 +14,7 @@ from torchtpu.graph import views
 from torchtpu.graph.interpreter import NeedsValues, ResizeNeeded, composite_kernel, stepwise_rule
 from torchtpu.graph.rules import Rule, rule_for, split_arguments, tensors_in
 from torchtpu.graph.views import Access, BufferType, Geometry
-from torchtpu.ops.table import GRAPHS, Unsupported, require
+from torchtpu.ops.table import GRAPHS, Unsupported
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.lru import Lru
 from torchtpu.runtime.notices import warn_once
@@ -58,6 +58,7 @@ def make_plan(
 ) -> Plan | Redirect | Resizes:
     rule = rule_for(op)
     if stepwise := stepwise_rule(rule, rule.arguments(given)):
+        validation.check_overlap(rule, given)
         return functools.partial(_run_stepwise, stepwise.function)
     is_unfit = not rule.lowering or validation.is_foreach_across_devices(op, given)
     if is_unfit and (kernel := composite_kernel(op)):
@@ -103,10 +104,7 @@ def _deliver(rule: Rule, given: Sequence[Any], results: Any) -> Any:
     targets = [given[position] for position in rule.targets]
     for target, result in zip(tensors_in(targets), tensors_in(results), strict=True):
         validation.require_on_device(rule.variant.name(), "out", target)
-        require(
-            torch.can_cast(result.dtype, target.dtype),
-            f"{rule.variant.name()}: a {result.dtype} result can't be cast to {target.dtype}",
-        )
+        rule.check_dtypes(target, result)
         if target.shape != result.shape:
             torch._prims_common.wrappers._maybe_resize_out(target, result.shape)
         target.copy_(result)

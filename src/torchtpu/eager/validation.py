@@ -18,7 +18,7 @@ _FILLS = (aten.fill_, aten.zero_)
 _FORBID_ANY_OVERLAP = (
     *(aten.cat, aten.gather, aten.index, aten.index_add, aten.index_copy, aten.index_put),
     *(aten.index_reduce, aten.index_select, aten.put, aten.scatter, aten.scatter_add),
-    *(aten.scatter_reduce, aten.take, aten.linalg_cross, aten._index_put_impl_),
+    *(aten.scatter_reduce, aten.take, aten.masked_select, aten.linalg_cross, aten._index_put_impl_),
 )
 
 
@@ -78,7 +78,7 @@ def check_overlap(rule: Rule, given: Sequence[Any]) -> None:
 
 def _overlap(target: torch.Tensor, source: torch.Tensor, allows_same: bool) -> bool:
     """As in PyTorch, only dense tensors are compared."""
-    if storage_of(target) != storage_of(source) or not (target.numel() and source.numel()):
+    if not (target.numel() and source.numel()) or storage_of(target) != storage_of(source):
         return False
     if not (Geometry.of(target).is_dense and Geometry.of(source).is_dense):
         return False

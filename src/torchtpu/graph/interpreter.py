@@ -164,7 +164,12 @@ class Interpreter(TorchDispatchMode):
         for target, result in zip(tensors_in(targets), tensors_in(results), strict=True):
             if rule.is_out and target.shape != result.shape:
                 raise ResizeNeeded(tensors_in(results))
-            _check_fits(rule, target, result)
+            require(
+                target.shape == result.shape,
+                f"{rule.variant.name()}: output with shape {list(target.shape)} doesn't match the "
+                f"broadcast shape {list(result.shape)}",
+            )
+            rule.check_dtypes(target, result)
             self.write(target, self.read(result))
         count = len(rule.variant._schema.returns)
         return None if count == 0 else targets[0] if count == 1 else tuple(targets)
@@ -310,20 +315,6 @@ def _of_shape(array: Array, tensor: torch.Tensor) -> Array:
     if array.shape != tuple(tensor.shape):
         raise TypeError(f"the lowering gave shape {array.shape} for {tuple(tensor.shape)}")
     return array
-
-
-def _check_fits(rule: Rule, target: torch.Tensor, result: torch.Tensor) -> None:
-    name = rule.variant.name()
-    require(
-        target.shape == result.shape,
-        f"{name}: output with shape {list(target.shape)} doesn't match the broadcast shape "
-        f"{list(result.shape)}",
-    )
-    require(
-        torch.can_cast(result.dtype, target.dtype),
-        f"{name}: result type {result.dtype} can't be cast to the desired output type "
-        f"{target.dtype}",
-    )
 
 
 def _same_view(base: torch.Tensor, tensor: torch.Tensor) -> bool:

@@ -12,6 +12,10 @@ from torch._ops import OpOverload
 from torchtpu.ops import table
 
 _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
+_NEED_EXACT_OUT_DTYPE = frozenset(
+    "addmm amax amin aminmax argmax argmin baddbmm bmm complex cummax cummin gather index_select "
+    "kthvalue masked_select max median min mm mode neg nonzero polar sort take topk".split()
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +60,16 @@ class Rule:
             if isinstance(out, torch.Tensor) and _takes_dtype_from_out(self.op):
                 named |= {"dtype": out.dtype, "device": out.device}
         return [named.get(argument.name) for argument in self.op._schema.arguments]
+
+    def check_dtypes(self, target: torch.Tensor, result: torch.Tensor) -> None:
+        needs_same = self.op.overloadpacket.__name__ in _NEED_EXACT_OUT_DTYPE
+        table.require(
+            result.dtype == target.dtype
+            if needs_same
+            else torch.can_cast(result.dtype, target.dtype),
+            f"{self.variant.name()}: result type {result.dtype} can't be cast to the desired "
+            f"output type {target.dtype}",
+        )
 
 
 def is_written(argument: torch.Argument) -> bool:

@@ -41,6 +41,8 @@ def cast(x: Scalar, dtype: DType) -> Array:
         return x
     if dtype == np.bool_:
         return x != 0
+    if x.dtype == np.bool_ and not is_exact(dtype):
+        x = lax.convert_element_type(x, np.int8)  # Or XLA makes `nan * mask` a select, giving 0.
     if is_complex(x.dtype) and not is_complex(dtype):
         x = lax.real(x)
     if is_float(x.dtype) and is_exact(dtype) and np.dtype(dtype).itemsize < 4:

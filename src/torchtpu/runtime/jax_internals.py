@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src.interpreters import partial_eval
-from jax._src.lib import _jax, xla_client
+from jax._src.lib import _jax, lapack, xla_client
 
 
 def uploader(host: np.ndarray, device: Any) -> Callable[[], jax.Array]:
@@ -40,6 +40,8 @@ def serialize(executable: Any) -> bytes:
 
 
 def deserialize(data: bytes, device: Any) -> Any:
+    if b"lapack_" in data:  # JAX finds LAPACK only while lowering, which a loaded program skips.
+        lapack._lapack.initialize()
     return device.client.deserialize_executable(data, xla_client.DeviceList((device,)), None)
 
 
