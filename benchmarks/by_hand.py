@@ -1,0 +1,76 @@
+"""The first five workloads written directly in JAX: the limit for any backend over XLA."""
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from benchmarks import workloads
+
+
+def linear(weights, name, x):
+    return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+
+
+def norm(weights, name, x):
+    standard = (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
+    return standard * weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+
+def mlp(weights, x):
+    for layer in range(0, 10, 2):
+        x = jax.nn.relu(linear(weights, layer, x))
+    return linear(weights, 10, x)
+
+
+def transformer(weights, x):
+    for block in range(sum(name.endswith("qkv.bias") for name in weights)):
+        qkv = linear(weights, f"{block}.qkv", norm(weights, f"{block}.attention_norm", x))
+        heads = jnp.moveaxis(qkv.reshape(*x.shape[:2], 3, 4, -1), 2, 0)
+        mixed = jax.nn.dot_product_attention(*heads, is_causal=True).reshape(x.shape)
+        x = x + linear(weights, f"{block}.projection", mixed)
+        hidden = linear(weights, f"{block}.up", norm(weights, f"{block}.mlp_norm", x))
+        x = x + linear(weights, f"{block}.down", jax.nn.gelu(hidden, approximate=False))
+    return x
+
+
+def pointwise_chain(_, x):
+    for _ in range(12):
+        x = jnp.tanh(x * 1.1 + 0.1) + x
+    return x
+
+
+def adam_training(forward, weights, x, y):
+    def update(state, x, y):
+        weights, first, second, count = state
+        loss, grads = jax.value_and_grad(lambda w: jnp.square(forward(w, x) - y).mean())(weights)
+        count += 1
+        first = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, first, grads)
+        second = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, second, grads)
+        rate, scale = workloads.LEARNING_RATE / (1 - 0.9**count), jnp.sqrt(1 - 0.999**count)
+
+        def descend(w, m, v):
+            return w - rate * m / (jnp.sqrt(v) / scale + 1e-8)
+
+        return (jax.tree.map(descend, weights, first, second), first, second, count), loss
+
+    jitted = jax.jit(update, donate_argnums=0)
+    state = (weights, *(jax.tree.map(jnp.zeros_like, weights) for _ in range(2)), jnp.zeros(()))
+
+    def step():
+        nonlocal state
+        state, loss = jitted(state, x, y)
+        return float(loss)
+
+    return step
+
+
+def build(name):
+    torch.manual_seed(0)
+    model, *batch = workloads.synthetic_inputs(name)
+    state = model.state_dict() if isinstance(model, torch.nn.Module) else {}
+    weights, batch = jax.tree.map(lambda t: jnp.array(t.numpy().copy()), (dict(state), batch))
+    forward = {"mlp": mlp, "pointwise": pointwise_chain}.get(name, transformer)
+    if name in workloads.TRAINED:
+        return adam_training(forward, weights, *batch)
+    jitted = jax.jit(lambda weights, x: jnp.square(forward(weights, x)).mean())
+    return lambda: float(jitted(weights, *batch))

@@ -1,0 +1,79 @@
+"""python -m benchmarks.measure CONTENDER WORKLOAD: time one pair, and print the result as JSON."""
+
+import json
+import statistics
+import sys
+import time
+
+import torch
+
+from benchmarks import workloads
+from benchmarks.workloads import Contender
+
+OURS = ("debug", "strict", "fused", "compile")
+_WARM_UP_STEPS, _FEWEST_STEPS, _SECONDS = 3, 5, 2.0
+
+
+def build(contender, workload):
+    if contender == "jax":
+        from benchmarks import by_hand
+
+        return by_hand.build(workload)
+    return workloads.build(workload, prepare(contender))
+
+
+def prepare(name):
+    if name in OURS:
+        import torchtpu  # noqa: F401
+
+        if name == "compile":
+            return Contender("tpu", torch.compile)
+        torch.tpu.set_eager_mode(name)
+        return Contender("tpu")
+    if name == "torch-xla":
+        import torch_xla
+
+        return Contender(torch_xla.device(), end_step=torch_xla.sync)
+    if name == "torchax":
+        import torchax
+
+        torchax.enable_globally()
+        return Contender("jax")
+    return Contender("cpu", torch.compile) if name == "inductor" else Contender("cpu")
+
+
+def timed(step):
+    start = time.perf_counter()
+    result = step()
+    return time.perf_counter() - start, result
+
+
+def settle(contender, step):
+    for _ in range(_WARM_UP_STEPS):
+        step()
+        if contender in OURS:
+            torch.tpu.wait_for_compiles()
+
+
+def measure(contender, workload):
+    step = build(contender, workload)
+    first_times, results = zip(*(timed(step) for _ in range(3)), strict=True)
+    settle(contender, step)
+    times = []
+    while len(times) < _FEWEST_STEPS or sum(times) < _SECONDS:
+        times.append(timed(step)[0])
+    measured = {
+        "step": statistics.median(times),
+        "first_three": sum(first_times),
+        "results": results,
+    }
+    if contender in OURS:
+        measured["stats"] = torch.tpu.stats()
+        torch.tpu.reset_stats()
+        step()
+        measured["step_stats"] = torch.tpu.stats()
+    return measured
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure(*sys.argv[1:])))

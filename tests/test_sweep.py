@@ -1,0 +1,22 @@
+"""A seeded slice of `make sweep`."""
+
+import importlib
+import random
+
+import pytest
+
+from sweeps.cases import run_case
+from sweeps.exceptions import KNOWN_FAILURES
+
+CASES_FROM = {"operators": 400, "modules": 20, "optimizers": 6}
+
+
+@pytest.mark.parametrize("suite", CASES_FROM)
+def test_a_slice_of_the_database_agrees_with_the_cpu(suite, monkeypatch):
+    monkeypatch.delenv("TORCH_TPU_HOST_FALLBACK")
+    cases = importlib.import_module(f"sweeps.{suite}").cases()
+    cases = [case for case in cases if (case.entry, case.check) not in KNOWN_FAILURES]
+    outcomes = [run_case(case, 1) for case in random.Random(0).sample(cases, CASES_FROM[suite])]
+    assert [outcome for outcome in outcomes if outcome.status == "fail"] == []
+    on_device = [outcome.is_correct and not outcome.host_fallbacks for outcome in outcomes]
+    assert sum(on_device) >= 0.9 * len(outcomes)
