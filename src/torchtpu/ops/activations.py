@@ -9,7 +9,7 @@ from jax import Array, lax
 from torchtpu.ops import context
 from torchtpu.ops.elementwise import pointwise
 from torchtpu.ops.numerics import DType, Scalar, axes_of, cast, math_dtype, widen
-from torchtpu.ops.table import aten, lowering
+from torchtpu.ops.table import aten, lowering, require
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -54,8 +54,9 @@ def elu(x: Array, alpha: Array, scale: Scalar, input_scale: Array) -> Array:
     return scale * jnp.where(x > 0, x, alpha * lax.expm1(x * input_scale))
 
 
-@pointwise(aten.celu, special_values={"alpha": [0]})  # So that the meta kernel refuses it.
+@pointwise(aten.celu, special_values={"alpha": [0]})
 def celu(x: Array, alpha: Array) -> Array:
+    require(context.argument(1) != 0, "ZeroDivisionError: alpha cannot be 0 for CELU")
     return elu(x, alpha, 1, 1 / alpha)
 
 

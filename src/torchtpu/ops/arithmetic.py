@@ -10,6 +10,7 @@ from torchtpu.ops.numerics import Scalar, cast, is_complex, is_exact, math_dtype
 from torchtpu.ops.table import aten, lowering, require
 
 _UNIT_ALPHA = {"special_values": {"alpha": [1]}}
+_NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 _CHEAP_EXPONENTS = (-2, -1, -0.5, 0.5, 2, 3)
 
 for _op, _function in {
@@ -18,15 +19,12 @@ for _op, _function in {
     aten.bitwise_not: jnp.bitwise_not,
     aten.bitwise_or: jnp.bitwise_or,
     aten.bitwise_xor: jnp.bitwise_xor,
-    aten.clamp_max: jnp.minimum,
-    aten.clamp_min: jnp.maximum,
     aten.copysign: jnp.copysign,
     aten.fmax: jnp.fmax,
     aten.fmin: jnp.fmin,
     aten.gcd: jnp.gcd,
     aten.hypot: jnp.hypot,
     aten.lcm: jnp.lcm,
-    aten.logaddexp: jnp.logaddexp,
     aten.logaddexp2: jnp.logaddexp2,
     aten.maximum: jnp.maximum,
     aten.minimum: jnp.minimum,
@@ -91,6 +89,16 @@ def lerp(start: Array, end: Array, weight: Array) -> Array:
     return jnp.where(jnp.abs(weight) < 0.5, start + weight * gap, end - gap * (1 - weight))
 
 
+@pointwise(aten.logaddexp)
+def logaddexp(x: Array, y: Array) -> Array:
+    if not is_complex(x.dtype):
+        return jnp.logaddexp(x, y)
+    # JAX would wrap the phase, where PyTorch stays near that of the larger term.
+    low, high = jnp.where(x.real < y.real, x, y), jnp.where(x.real < y.real, y, x)
+    are_infinite = jnp.isinf(low.real) & (low.real == high.real)
+    return jnp.where(are_infinite, low, high + lax.log1p(lax.exp(low - high)))
+
+
 def _check_divisor(y: Array) -> None:
     if is_exact(y.dtype):
         context.check(y != 0, "ZeroDivisionError: integer division by zero", RuntimeError)
@@ -120,15 +128,20 @@ def div(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
     return jnp.trunc(quotient if y.size == 1 else cast(quotient, context.result_dtype()))
 
 
+def _rounded(x: Array) -> Array:
+    """For the few ops that round a number to a narrow tensor's dtype before they use it."""
+    return cast(cast(x, context.result_dtype()), x.dtype)
+
+
 @pointwise(aten.fmod)
 def fmod(x: Array, y: Array) -> Array:
     _check_divisor(y)
-    return jnp.fmod(x, y)
+    return jnp.fmod(_rounded(x), _rounded(y))
 
 
 @pointwise(aten.remainder)
 def remainder(x: Array, y: Array) -> Array:
-    rest = fmod(x, y)
+    rest, y = fmod(x, y), _rounded(y)
     return jnp.where((rest != 0) & ((y < 0) != (rest < 0)), rest + y, rest)
 
 
@@ -137,16 +150,18 @@ def power(base: Scalar, exponent: Scalar) -> Array:
     dtype = math_dtype(context.result_dtype())
     base = cast(base, np.int8 if dtype == np.bool_ else dtype)
     if isinstance(exponent, int | float) and exponent in _CHEAP_EXPONENTS:
-        require(
-            exponent > 0 or not is_exact(dtype),
-            "Integers to negative integer powers are not allowed.",
-        )
+        require(exponent > 0 or not is_exact(dtype), _NEGATIVE_POWER)
         if exponent == int(exponent):
             return lax.integer_pow(base, int(exponent))
         return lax.sqrt(base) if exponent > 0 else lax.rsqrt(base)
+    if is_exact(dtype) and isinstance(context.argument(1), int):
+        context.check(exponent >= 0, _NEGATIVE_POWER, RuntimeError)
     exponent = cast(exponent, base.dtype)
     if not is_exact(dtype):
-        return jnp.where(exponent == 0, 1, jnp.power(base, exponent))
+        result = jnp.power(base, exponent)
+        if is_complex(dtype):
+            result = jnp.where((base == 0) & (exponent.real > 0), 0, result)
+        return jnp.where(exponent == 0, 1, result)
     return _integer_power(*jnp.broadcast_arrays(base, exponent))
 
 
@@ -163,10 +178,32 @@ def _integer_power(base: Array, exponent: Array) -> Array:
     return jnp.where(exponent < 0, jnp.where(jnp.abs(base) == 1, of_unit, 0), result)
 
 
-@pointwise(aten.clamp)
-def clamp(x: Array, low: Array | None, high: Array | None) -> Array:
-    x = x if low is None else jnp.maximum(x, low)
-    return x if high is None else jnp.minimum(x, high)
+def _bound(limit: Scalar, position: int) -> Array:
+    """A number that wrapped around in a narrow integer would clamp to the wrong side."""
+    dtype = math_dtype(context.result_dtype())
+    if dtype.kind in "iu" and dtype.itemsize < 8 and isinstance(context.argument(position), int):
+        info, number = jnp.iinfo(dtype), cast(limit, np.int64)
+        fits = (number >= (info.min or -info.max)) & (number <= info.max)
+        context.check(fits, f"value cannot be converted to {dtype} without overflow", RuntimeError)
+    return cast(limit, dtype)
+
+
+@lowering(aten.clamp)
+def clamp(x: Array, low: Scalar, high: Scalar) -> Array:
+    x = cast(x, math_dtype(context.result_dtype()))
+    x = x if low is None else jnp.maximum(x, _bound(low, 1))
+    return x if high is None else jnp.minimum(x, _bound(high, 2))
+
+
+@lowering(aten.clamp_min)
+def clamp_min(x: Array, low: Scalar) -> Array:
+    return clamp(x, low, None)
+
+
+@lowering(aten.clamp_max)
+def clamp_max(x: Array, high: Scalar) -> Array:
+    high = _bound(high, 1)
+    return jnp.minimum(cast(x, high.dtype), high)
 
 
 @lowering(aten.where.self)

@@ -6,8 +6,8 @@ import torch
 from jax import Array, lax
 
 from torchtpu.ops import context
-from torchtpu.ops.sorting import index_dtype
 from torchtpu.ops.numerics import cast
+from torchtpu.ops.sorting import index_dtype
 from torchtpu.ops.table import aten, lowering, precondition, require, stepwise
 
 
@@ -113,6 +113,8 @@ def _sort_keys(rows: torch.Tensor) -> torch.Tensor:
 def _distinct(
     x: torch.Tensor, dim: int | None, sorts: bool, return_inverse: bool, return_counts: bool
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    if dim is not None:
+        x.size(dim)  # Raises for a dimension that `x` lacks.
     rows = x.flatten() if dim is None else x.movedim(dim, 0)
     inverse, counts = (x.new_empty(0, dtype=torch.int64) for _ in range(2))
     if dim is not None and x.numel() == 0:

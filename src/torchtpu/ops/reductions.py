@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from torchtpu.ops import context
+from torchtpu.ops.arithmetic import logaddexp
 from torchtpu.ops.elementwise import divide
 from torchtpu.ops.numerics import DType, Scalar, axes_of, axis_of, cast, is_complex, is_exact, widen
 from torchtpu.ops.sorting import positions
@@ -141,7 +142,15 @@ def cumprod(x: Array, dim: int, dtype: DType = None) -> Array:
 
 @lowering(aten.logcumsumexp, aten._logcumsumexp)
 def logcumsumexp(x: Array, dim: int) -> Array:
-    return lax.cumlogsumexp(widen(x), axis_of(x, dim)) if x.ndim else x
+    if x.ndim == 0:
+        return x
+    if not is_complex(x.dtype):
+        return lax.cumlogsumexp(widen(x), axis_of(x, dim))
+    # The multiple of 2π in the phase depends on the order of the additions.
+    rows = jnp.moveaxis(x, dim, 0)
+    start = jnp.full_like(rows[0], -np.inf)
+    sums = lax.scan(lambda before, row: (logaddexp(row, before),) * 2, start, rows)[1]
+    return jnp.moveaxis(sums, 0, dim)
 
 
 def _running_extreme(scan: Callable[..., Array], x: Array, dim: int) -> tuple[Array, Array]:

@@ -98,16 +98,6 @@ def mode(x: Array, dim: int, keepdim: bool) -> tuple[Array, ...]:
     return _at_rank(lax.argmax(rank - run_start, rank.ndim - 1, rank.dtype), values, order)
 
 
-@precondition(aten.sort, aten.topk, aten.kthvalue, aten.median, aten.nanmedian, aten.mode)
-def _check_ordered(x: torch.Tensor, *_: object, **__: object) -> None:
-    require(not x.is_complex(), f"{x.dtype} values have no order, so they cannot be sorted")
-
-
-@precondition(aten.sort)
-def _check_sort(x: torch.Tensor, dim: int = -1, *_: object, **__: object) -> None:
-    torch._prims_common.canonicalize_dim(x.dim(), dim)
-
-
 def insertion_points(rows: Array, x: Array, right: bool) -> Array:
     """Bisect a sorted vector, or each row for the same row of `x`. NaN goes to the end."""
     length = rows.shape[-1]

@@ -46,7 +46,7 @@ def zeta(x: Array, q: Array) -> Array:
     ahead, behind, beyond = jnp.where(jnp.isnan(sums), starts**-x, sums)
     result = jnp.where(q < 0, ahead + jnp.power(-1, x) * (behind - beyond), ahead)
     result = jnp.where((q <= 0) & (q == jnp.floor(q)), np.inf, result)
-    return jnp.where(x > 1, result, jnp.where(x == 1, np.inf, x * np.nan))
+    return jnp.where(x > 1, result, jnp.where(x == 1, np.inf, jnp.full_like(x, np.nan)))
 
 
 @pointwise(aten.digamma)
