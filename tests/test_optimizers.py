@@ -59,8 +59,8 @@ def test_a_bfloat16_step_rounds_once():
         torch.optim.AdamW([param], lr=0.1, fused=True).step()
         return param
 
-    start = torch.randn(64).bfloat16()
-    assert_same(train(start.to("tpu")), train(start.float()).bfloat16(), rtol=0, atol=0)
+    start = torch.randn(64).to("tpu", torch.bfloat16)
+    assert_same(train(start.clone()), train(start.float()).bfloat16(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

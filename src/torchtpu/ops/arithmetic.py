@@ -5,15 +5,15 @@ import numpy as np
 from jax import Array, lax
 
 from torchtpu.ops import context
-from torchtpu.ops.elementwise import divide, pointwise, predicate
+from torchtpu.ops.elementwise import Function, divide, pointwise, predicate
 from torchtpu.ops.numerics import Scalar, cast, is_complex, is_exact, math_dtype
-from torchtpu.ops.table import aten, lowering, require
+from torchtpu.ops.table import Op, aten, lowering, require
 
 _UNIT_ALPHA = {"special_values": {"alpha": [1]}}
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed."
 _CHEAP_EXPONENTS = (-2, -1, -0.5, 0.5, 2, 3)
 
-for _op, _function in {
+_POINTWISE: dict[Op, Function] = {
     aten.atan2: jnp.arctan2,
     aten.bitwise_and: jnp.bitwise_and,
     aten.bitwise_not: jnp.bitwise_not,
@@ -30,10 +30,11 @@ for _op, _function in {
     aten.minimum: jnp.minimum,
     aten.mul: jnp.multiply,
     aten.neg: jnp.negative,
-}.items():
+}
+for _op, _function in _POINTWISE.items():
     pointwise(_op)(_function)
 
-for _op, _function in {
+_PREDICATES: dict[Op, Function] = {
     aten.eq: jnp.equal,
     aten.ge: jnp.greater_equal,
     aten.gt: jnp.greater,
@@ -50,7 +51,8 @@ for _op, _function in {
     aten.logical_xor: jnp.logical_xor,
     aten.nextafter: jnp.nextafter,
     aten.signbit: jnp.signbit,
-}.items():
+}
+for _op, _function in _PREDICATES.items():
     predicate(_op, _function)
 
 

@@ -52,9 +52,9 @@ def _step(
         grad = cast(grad, dtype)
         if grad_scale is not None:
             grad = grad / _number(grad_scale, dtype)
-        own = [cast(state[index], dtype) if state else None for state in states]
-        param, *own = update(widen(param), -grad if maximize else grad, *own, **given)
-        for result, old, new in zip(results, written, (param, grad, *own), strict=True):
+        before = [cast(state[index], dtype) if state else None for state in states]
+        param, *after = update(widen(param), -grad if maximize else grad, *before, **given)
+        for result, old, new in zip(results, written, (param, grad, *after), strict=True):
             if old:
                 new = cast(new, old[index].dtype)
                 if found_inf is not None:

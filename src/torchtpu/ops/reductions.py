@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +14,7 @@ from torchtpu.ops.arithmetic import logaddexp
 from torchtpu.ops.elementwise import divide
 from torchtpu.ops.numerics import DType, Scalar, axes_of, axis_of, cast, is_complex, is_exact, widen
 from torchtpu.ops.sorting import positions
-from torchtpu.ops.table import aten, lowering, require
+from torchtpu.ops.table import Op, aten, lowering, require
 
 Dims = int | Sequence[int] | None
 
@@ -40,13 +41,13 @@ def mean(x: Array, dim: Dims = None, keepdim: bool = False, dtype: DType = None)
     return divide(total(x, dim, keepdim), context.count(x, axes_of(x, dim)))
 
 
-def _register_plain(op: object, reduce: Callable[..., Array]) -> None:
+def _register_plain(op: Op, reduce: Callable[..., Array]) -> None:
     @lowering(op)
     def lowered(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
         return reduce(x, axes_of(x, dim), keepdims=keepdim)
 
 
-def _register_logical(op: object, reduce: Callable[..., Array]) -> None:
+def _register_logical(op: Op, reduce: Callable[..., Array]) -> None:
     @lowering(op)
     def lowered(x: Array, dim: Dims = None, keepdim: bool = False) -> Array:
         return reduce(cast(x, np.bool_), () if dim == [] else axes_of(x, dim), keepdims=keepdim)
@@ -103,7 +104,7 @@ def vector_norm(
     x: Array, ord: Scalar = 2, dim: Dims = None, keepdim: bool = False, dtype: DType = None
 ) -> Array:
     sizes = jnp.abs(widen(cast(x, x.dtype if dtype is None else dtype)))
-    over = {"axis": axes_of(x, dim), "keepdims": keepdim}
+    over: dict[str, Any] = {"axis": axes_of(x, dim), "keepdims": keepdim}
     if ord == math.inf:
         return sizes.max(initial=0, **over)
     if ord == -math.inf:
