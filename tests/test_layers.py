@@ -111,6 +111,7 @@ def test_resizing_a_photograph(mode, antialias):
         return F.interpolate(x, (224, 333), mode=mode, antialias=antialias)
 
     assert_matches_cpu(with_gradients(resize), torch.rand(1, 1, 481, 250), **CLOSE)
+    assert_matches_cpu(resize, torch.randint(256, (1, 1, 481, 250), dtype=torch.uint8))
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,7 @@ LAYERS = {
     "frozen batch norm": lambda: nn.BatchNorm2d(4).eval(),
     "group norm": lambda: nn.GroupNorm(2, 4),
     "upsample": lambda: nn.Upsample(scale_factor=2, mode="bilinear"),
+    "padding": lambda: nn.ReflectionPad2d(1),
     "shuffle": lambda: nn.PixelShuffle(2),
 }
 
@@ -258,3 +260,8 @@ def test_binary_cross_entropy_at_and_beyond_the_ends():
 def test_regression_losses_on_edge_values(loss, values):
     x = torch.tensor(values)
     assert_matches_cpu(with_gradients(loss), x, torch.zeros_like(x))
+
+
+def test_frozen_batch_norm_needs_statistics():
+    with pytest.raises(RuntimeError, match="running_mean"):
+        torch.native_batch_norm(torch.ones(2, 3).to("tpu"), *[None] * 4, False, 0.1, 1e-5)

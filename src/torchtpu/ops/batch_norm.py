@@ -1,5 +1,6 @@
 """Batch normalization, by each of its entry points."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -69,10 +70,16 @@ def _without_statistics(x: Array, weight: Maybe, bias: Maybe, *rest: Any) -> tup
     return batch_norm(x, weight, bias, None, None, *rest)[:3]
 
 
-@lowering(aten._batch_norm_with_update.default, operands=["momentum"])
-def _with_update(*arguments: Any) -> tuple[Maybe, ...]:
-    results = batch_norm(*arguments[:5], True, *arguments[5:])  # type: ignore[call-arg]
-    return *results[:3], jnp.zeros(0, np.uint8), *results[3:]
+def _with_reserve(training: bool, x: Array, *rest: Any) -> tuple[Maybe, ...]:
+    """The entry points that also return cuDNN's workspace. Their meta kernels need a weight."""
+    y, mean, rstd, *updates = batch_norm(x, *rest[:4], training, *rest[4:])  # type: ignore[call-arg]
+    return cast(y, x.dtype), mean, rstd, jnp.zeros(0, np.uint8), *(updates if training else ())
+
+
+for _op, _training in ((aten._batch_norm_with_update, True), (aten._batch_norm_no_update, False)):
+    lowering(_op.default, operands=["momentum"], use_meta=False)(
+        functools.partial(_with_reserve, _training)
+    )
 
 
 @lowering(aten.native_batch_norm_backward, aten.batch_norm_backward)
@@ -104,6 +111,11 @@ def batch_norm_backward(
 def _check_batch_norm(x: torch.Tensor, *rest: object) -> None:
     require(x.is_floating_point(), f"batch_norm is not implemented for {x.dtype}")
     require(x.dim() >= 2, f"batch_norm needs at least 2 dimensions, but got {x.dim()}")
+    is_frozen = any(flag is False for flag in rest)
+    require(
+        not is_frozen or all(isinstance(vector, torch.Tensor) for vector in rest[2:4]),
+        "running_mean and running_var must be defined in evaluation mode",
+    )
     for vector in rest[:4]:
         if isinstance(vector, torch.Tensor):
             require(

@@ -8,6 +8,7 @@ import torch
 from jax import Array, lax
 
 from torchtpu.ops import context
+from torchtpu.ops.normalization import masked
 from torchtpu.ops.numerics import along, cast, per_axis, widen
 from torchtpu.ops.table import aten, lowering, precondition, require
 
@@ -49,7 +50,7 @@ def _convolve(
     )
 
 
-@lowering(aten.convolution)
+@lowering(aten.convolution, layout_of=["input", "weight"])
 def convolution(x: Array, weight: Array, bias: Array | None, *layout: object) -> Array:
     y = _convolve(x, weight, *layout)  # type: ignore[arg-type]
     return y if bias is None else widen(y) + along(widen(bias), 1, y.ndim)
@@ -60,11 +61,13 @@ def convolution_backward(
     grad: Array, x: Array, weight: Array, bias_sizes: Ints | None, *layout_and_mask: Ints
 ) -> tuple[Array | None, ...]:
     *layout, wanted = layout_and_mask
+    if x.size == 0 or grad.size == 0:
+        zeros = (jnp.zeros_like(x), jnp.zeros_like(weight), jnp.zeros(bias_sizes or 0, x.dtype))
+        return masked(zeros, wanted)
     _, pull_back = jax.vjp(lambda a, b: _convolve(a, b, *layout), x, weight)  # type: ignore[arg-type]
     grad_x, grad_weight = pull_back(cast(grad, x.dtype))
     grad_bias = widen(grad).sum((0, *range(2, grad.ndim)))
-    grads = (grad_x, grad_weight, grad_bias)
-    return tuple(item if keep else None for item, keep in zip(grads, wanted, strict=True))
+    return masked((grad_x, grad_weight, grad_bias), wanted)
 
 
 @precondition(aten.convolution)
@@ -100,6 +103,18 @@ def _check_convolution(
         f"{described}, expected input{list(x.shape)} to have {channels} channels, "
         f"but got {x.size(1)} channels instead",
     )
+    spacings = zip(
+        *(per_axis(v, x.dim() - 2) for v in (output_padding, stride, dilation)), strict=False
+    )
+    require(
+        not transposed or all(extra < max(steps) for extra, *steps in spacings),
+        "output padding must be smaller than either stride or dilation",
+    )
+    require(
+        all(x.shape[2:]) or not all(x.shape[:2]),
+        f"Only zero batch or zero channel inputs are supported, but got {list(x.shape)}",
+    )
+    require(x.dtype != torch.bool, "convolution is not implemented for 'Bool'")
     features = weight.size(1) * groups if transposed else weight.size(0)
     require(
         bias is None or bias.shape == (features,),

@@ -85,6 +85,11 @@ def one_hot(labels: Array, classes: int) -> Array:
     return _is_class(checked(labels, classes, what="class"), classes)
 
 
+@precondition(aten.one_hot.default)
+def _check_classes(labels: torch.Tensor, classes: int) -> None:
+    require(classes != 0, "one_hot: class values must be smaller than num_classes")
+
+
 @stepwise(aten.one_hot.default, when=lambda labels, classes: classes == -1 and labels.numel() > 0)
 def _one_hot_of_all_classes(labels: torch.Tensor, _: int) -> Any:
     return aten.one_hot(labels, max(int(labels.max()), 0) + 1)

@@ -28,7 +28,7 @@ def input_gradient(grad: Array, normalized: Array, rstd: Array, axes: Sequence[i
     return (grad - shift - normalized * stretch) * rstd
 
 
-def masked(grads: Sequence[Array], wanted: Sequence[bool]) -> tuple[Maybe, ...]:
+def masked(grads: Sequence[Array], wanted: Sequence[int]) -> tuple[Maybe, ...]:
     return tuple(grad if keep else None for grad, keep in zip(grads, wanted, strict=True))
 
 

@@ -52,7 +52,7 @@ def _pad_backward(
 
 for _mode, _margins in {"reflection": _reflected, "replication": _replicated}.items():
     for _name in (f"{_mode}_pad{rank}d" for rank in (1, 2, 3)):
-        lowering(getattr(aten, _name))(functools.partial(_pad, _margins))
+        lowering(getattr(aten, _name), layout_of=["self"])(functools.partial(_pad, _margins))
         lowering(getattr(aten, f"{_name}_backward"))(functools.partial(_pad_backward, _margins))
 
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from torchtpu.ops import context
-from torchtpu.ops.numerics import DType, is_exact, math_dtype, widen
+from torchtpu.ops.numerics import DType, cast, is_float, math_dtype, widen
 from torchtpu.ops.pooling import for_each_rank
-from torchtpu.ops.table import Unsupported, aten, lowering
+from torchtpu.ops.table import aten, lowering, require
 
 Ints = Sequence[int]
 
@@ -35,6 +35,8 @@ class _Taps(NamedTuple):
         return _Taps(self.sources[order], self.targets[order], self.weights[order])
 
     def apply(self, x: Array, axis: int, size: int) -> Array:
+        if x.dtype == np.uint8 and (self.weights != 1).any():
+            return self._apply_to_bytes(x, axis, size)
         counts = np.bincount(self.targets, minlength=size)
         is_used = np.arange(counts.max()) < counts[:, None]
         sources, weights = np.zeros(is_used.shape, np.int32), np.ones(is_used.shape)
@@ -45,6 +47,13 @@ class _Taps(NamedTuple):
         if not is_used.all():
             terms = jnp.where(is_used[trailing], terms, 0)
         return terms.sum(axis + 1, dtype=x.dtype)
+
+    def _apply_to_bytes(self, x: Array, axis: int, size: int) -> Array:
+        """In fixed point with weights of 16 bits, as image libraries and PyTorch do."""
+        bits = max(n for n in range(23) if self.weights.max() * 2**n + 0.5 < 2**15)
+        weights = np.trunc(self.weights * 2**bits + np.copysign(0.5, self.weights))
+        sums = self._replace(weights=weights).apply(cast(x, np.int32), axis, size)
+        return cast(((sums + (1 << bits - 1)) >> bits).clip(0, 255), np.uint8)
 
 
 def _take(x: Array, sources: np.ndarray, axis: int) -> Array:
@@ -138,17 +147,19 @@ def _resample(
     scales = options[-len(sizes) :] or [None] * len(sizes)
     if x.size == 0:
         return jnp.zeros(context.result_shape(), x.dtype)
-    for axis, size, scale in zip(range(x.ndim - len(sizes), x.ndim), sizes, scales, strict=True):
-        lengths = (size, x.shape[axis]) if is_backward else (x.shape[axis], size)
-        if size != x.shape[axis] or (scale not in (None, 1) and taps_for is _BICUBIC):
-            taps = taps_for(_Axis(*lengths, align_corners, scale, math_dtype(x.dtype)))
+    if x.shape[-len(sizes) :] == tuple(sizes):
+        return x  # Whatever the scales, as on CUDA.
+    dtype = np.dtype(np.float64) if x.dtype == np.uint8 else math_dtype(x.dtype)
+    for axis, size, scale in zip(range(x.ndim)[::-1], sizes[::-1], scales[::-1], strict=False):
+        if size != x.shape[axis] or scale not in (None, 1):
+            lengths = (size, x.shape[axis]) if is_backward else (x.shape[axis], size)
+            taps = taps_for(_Axis(*lengths, align_corners, scale, dtype))
             x = (taps.transposed() if is_backward else taps).apply(widen(x), axis, size)
     return x
 
 
 def _upsample(taps_for: Any, x: Array, sizes: Ints, *options: Any) -> Array:
-    if is_exact(x.dtype) and (taps_for.func is not _nearest or x.dtype != np.uint8):
-        raise Unsupported(f"{x.dtype} is not interpolated on the device")
+    require(is_float(x.dtype) or x.dtype == np.uint8, f"upsample is not implemented for {x.dtype}")
     return _resample(taps_for, False, x, sizes, *options)
 
 
@@ -157,8 +168,7 @@ def _upsample_backward(taps_for: Any, grad: Array, _: Ints, shape: Ints, *option
 
 
 def _adaptive_average(rank: int, x: Array, sizes: Ints) -> Array:
-    if is_exact(x.dtype):
-        raise Unsupported(f"{x.dtype} is not averaged on the device")
+    require(is_float(x.dtype), f"adaptive_avg_pool{rank}d is not implemented for {x.dtype}")
     return _resample(_averaged, False, x, context.result_shape()[-rank:])
 
 
@@ -167,7 +177,6 @@ def _adaptive_average_backward(rank: int, grad: Array, x: Array) -> Array:
 
 
 _LINEAR = functools.partial(_interpolated, _triangle, 1)
-_BICUBIC = functools.partial(_interpolated, cubic, 2)
 
 for _name, _taps_for in {
     **{f"upsample_nearest{n}d": functools.partial(_nearest, 0) for n in (1, 2, 3)},
@@ -175,7 +184,7 @@ for _name, _taps_for in {
     "upsample_linear1d": _LINEAR,
     "upsample_bilinear2d": _LINEAR,
     "upsample_trilinear3d": _LINEAR,
-    "upsample_bicubic2d": _BICUBIC,
+    "upsample_bicubic2d": functools.partial(_interpolated, cubic, 2),
     "_upsample_bilinear2d_aa": functools.partial(_antialiased, _triangle, 1),
     "_upsample_bicubic2d_aa": functools.partial(_antialiased, functools.partial(cubic, a=-0.5), 2),
     "_upsample_lanczos2d_aa": functools.partial(_antialiased, _lanczos, 3),
