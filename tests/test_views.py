@@ -1,4 +1,4 @@
-"""The view algebra against NumPy's strides, with no device involved."""
+"""The view algebra against PyTorch's own strided indexing."""
 
 import math
 
@@ -60,3 +60,9 @@ def test_everyday_views_need_no_gather(take):
     view = take(torch.empty(4, 6, 12))
     buffer = BufferType(torch.float32, (4, 6, 12))
     assert views.locate(buffer, Geometry.of(view), view.storage_offset()).access.box is not None
+
+
+def test_a_start_beyond_32_bits_is_exact():
+    x = torch.empty(2**31 + 16, dtype=torch.int8, device="tpu")
+    x[-3:] = 7
+    assert (x[-5:] + 1).tolist() == [1, 1, 8, 8, 8]

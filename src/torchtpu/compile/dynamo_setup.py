@@ -9,7 +9,7 @@ from torchtpu import device as tpu
 class Interface(device_interface.DeviceInterface):
     """Dynamo's own for `tpu` cannot synchronize, and denies dtypes that work here."""
 
-    device, Event, Stream = tpu.device, tpu.Event, tpu.Stream  # type: ignore[assignment]
+    device, Event, Stream = tpu.device, tpu.Event, tpu.Stream
 
     class Worker:
         current_device = staticmethod(tpu.current_device)

@@ -68,7 +68,9 @@ def _fits_a_region(node: fx.Node, module: fx.GraphModule) -> bool:
     if op in control_flow.WITH_RANDOM_STATE:
         return True
     if op in control_flow.TRACED:
-        bodies = (getattr(module, n.target) for n in node.all_input_nodes if n.op == "get_attr")
+        bodies = (
+            getattr(module, str(n.target)) for n in node.all_input_nodes if n.op == "get_attr"
+        )
         return all(
             inner.op != "call_function"
             or _is_free(inner)

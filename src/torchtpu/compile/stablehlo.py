@@ -51,7 +51,8 @@ def export_program(program: ExportedProgram, embed_weights: bool) -> StableHlo:
 
     def main(*arrays: Array) -> list[Array]:
         precision = _PRECISIONS.index(torch.get_float32_matmul_precision())
-        interpreter = Interpreter(context.Effects(precision, *[jnp.zeros((), np.int64)] * 2))
+        unused = jnp.zeros((), np.int64)
+        interpreter = Interpreter(context.Effects(precision, seed=unused, offset=unused))
         remaining = iter(arrays)
         inputs = []
         for spec, example in zip(specs, examples, strict=True):

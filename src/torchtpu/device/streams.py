@@ -10,9 +10,9 @@ from torchtpu.native import core
 
 
 class Stream(torch.Stream):
-    def __new__(cls, device: Device = None, priority: int = 0, **identity: int) -> Any:
+    def __new__(cls, device: Device = None, priority: int = 0, **identity: Any) -> Any:
         set_device(device)
-        options = identity or {"device": "tpu", "priority": priority}
+        options: dict[str, Any] = identity or {"device": "tpu", "priority": priority}
         return super().__new__(cls, **options)
 
 

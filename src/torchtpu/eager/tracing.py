@@ -34,7 +34,7 @@ def trace(signature: Signature, precision: int, check_finite: bool) -> Plan:
     tensors = signature.tensors
     # One tensor for each storage that has data. Empty views count as blank.
     storages = [*{t.alias: i for i, t in enumerate(tensors) if not t.access.is_blank}.values()]
-    scalar_types = [_START] * sum(tensor.access.start_count for tensor in tensors)
+    scalar_types: list[np.dtype] = [_START] * sum(tensor.access.start_count for tensor in tensors)
     scalar_types += [jax_dtype(number.packed_as) for number in numbers]
 
     tracer = _Tracer(signature, inferred, storages, precision, check_finite)
@@ -99,7 +99,7 @@ class _Tracer:
 
     def run(self, inputs: Sequence[Array], scalars: Sequence[Array]) -> list[Array]:
         signature, tensors = self._signature, self._signature.tensors
-        self.effects = context.Effects(self._precision, *scalars[-2:])
+        self.effects = context.Effects(self._precision, seed=scalars[-2], offset=scalars[-1])
         interpreter = Interpreter(self.effects)
         buffers = {tensors[i].alias: array for i, array in zip(self._storages, inputs, strict=True)}
         remaining = iter(scalars)
@@ -153,7 +153,10 @@ class _Tracer:
         produced = [array for array in produced if not is_exact(array.dtype)]
         if not produced:
             return
-        given = [*read, *(x for x in leaves(self._signature.arguments) if isinstance(x, float))]
+        given: list[Any] = [
+            *read,
+            *(x for x in leaves(self._signature.arguments) if isinstance(x, float)),
+        ]
         had_infinity = jnp.array([jnp.isinf(array).any() for array in given], bool).any()
         name = self._signature.rule.variant.name()
         with context.lowering_of(context.Call(name, (), (), self.effects)):

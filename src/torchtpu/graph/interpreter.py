@@ -120,8 +120,8 @@ class Interpreter(TorchDispatchMode):
         kwargs = kwargs or {}
         arguments = join_arguments(op, args, kwargs)
         packet = op.overloadpacket
-        if op.is_view and op.namespace == "prims":
-            return self.run(op.impl_aten, *args, **kwargs)
+        if op.is_view and op.namespace == "prims" and (view := rule_for(op).decomposition):
+            return self.run(view, *args, **kwargs)
         if table.has_kernel(op, "CompositeImplicitAutograd") and op not in table.LOWERINGS:
             return self.run(op.decompose, *args, **kwargs)
         if is_view(op) or torch.Tag.inplace_view in op.tags:

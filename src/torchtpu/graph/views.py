@@ -23,6 +23,9 @@ from torchtpu.runtime.dtypes import jax_dtype
 
 Shape = tuple[int, ...]
 
+# Starts are int32 operands. One that may be larger takes two.
+_WORD_RANGE = 2**31
+
 
 class BufferType(NamedTuple):
     """An array's dimensions are in memory order, without those of size 1."""
@@ -111,7 +114,7 @@ class Access:
     def start_count(self) -> int:
         if self.box is None:
             return 0 if self.is_empty else 2
-        return sum(axis.span < axis.length for axis in self.box)
+        return sum(axis.span < axis.length for axis in self.box) * (1 + _is_huge(self.box))
 
     @property
     def is_whole(self) -> bool:
@@ -149,8 +152,19 @@ def locate(buffer: BufferType, view: Geometry, offset: int, **flags: bool) -> Lo
         placed = list(zip(box, starts, strict=True))
         if all(start + axis.span <= axis.length for axis, start in placed):
             moving = tuple(start for axis, start in placed if axis.span < axis.length)
+            if _is_huge(box):
+                moving = tuple(half for start in moving for half in divmod(start, _WORD_RANGE))
             return Located(Access(buffer, view, box, **flags), moving)
-    return Located(Access(buffer, view, None, **flags), divmod(offset, 2**31))
+    return Located(Access(buffer, view, None, **flags), divmod(offset, _WORD_RANGE))
+
+
+def _is_huge(box: Sequence[Axis]) -> bool:
+    return any(axis.length >= _WORD_RANGE for axis in box)
+
+
+def _joined(halves: Sequence[Any]) -> list[Array]:
+    words = [jnp.asarray(half, np.int64) for half in halves]
+    return [high * _WORD_RANGE + low for high, low in zip(words[::2], words[1::2], strict=True)]
 
 
 def _runs(view: Geometry) -> list[tuple[int, int]]:
@@ -281,8 +295,9 @@ def _framed(access: Access, buffer: Array) -> Array:
 
 
 def _corner(box: Sequence[Axis], starts: Sequence[Any]) -> list[Any]:
-    moving = (jnp.asarray(start, np.int32) for start in starts)
-    return [next(moving) if axis.span < axis.length else np.int32(0) for axis in box]
+    dtype = np.int64 if _is_huge(box) else np.int32
+    moving = iter(_joined(starts) if _is_huge(box) else starts)
+    return [jnp.asarray(next(moving) if axis.span < axis.length else 0, dtype) for axis in box]
 
 
 def _window(box: Sequence[Axis], framed: Array, starts: Sequence[Any]) -> Array:
@@ -293,13 +308,12 @@ def _window(box: Sequence[Axis], framed: Array, starts: Sequence[Any]) -> Array:
 
 
 def _addresses(view: Geometry, starts: Sequence[Any]) -> Array:
-    high, low = (jnp.asarray(start, np.int64) for start in starts)
     shape = view.buffer_type.shape
     steps = (
         lax.broadcasted_iota(np.int64, shape, axis) * view.strides[d]
         for axis, d in enumerate(view.order)
     )
-    return sum(steps, start=(high << 31) + low)
+    return sum(steps, start=_joined(starts)[0])
 
 
 def _apply_bits(access: Access, value: Array) -> Array:

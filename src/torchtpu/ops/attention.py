@@ -42,7 +42,7 @@ class _Attention:
         if bias is not None:
             scores = scores + cast(bias, scores.dtype)
         if is_causal:
-            scores = jnp.where(jnp.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+            scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -np.inf)
         return scores
 
     def mix(self, weights: Array, rows: Array) -> Array:

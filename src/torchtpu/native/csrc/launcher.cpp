@@ -159,7 +159,7 @@ void pop(size_t count) {
   tape.pop(count);
 }
 
-// Runs no Python bytecode, so Ctrl-C cannot fall between the donation and the results.
+// No Python bytecode runs between the donation and the results, so Ctrl-C cannot fall there.
 void execute(const Segment& segment, Executable& executable) {
   RECORD_FUNCTION("torchtpu::launch", c10::ArrayRef<const c10::IValue>{});
   CollectorPause pause;
@@ -202,13 +202,11 @@ void abandon(const Node& node, const PyRef& error) {
 std::shared_ptr<Executable> find_executable(const Segment& segment) {
   if (auto* found = executables.find(segment.key)) return *found;
   RECORD_FUNCTION("torchtpu::compile", c10::ArrayRef<const c10::IValue>{});
-  PlanningScope scope;
   const uint64_t launched = tape.launched();
-  py::tuple description;
-  {
-    CollectorPause pause;
-    description = segment.describe();
-  }
+  std::optional<CollectorPause> pause(std::in_place);  // A finalizer could take the nodes away.
+  PlanningScope scope;
+  const py::tuple description = segment.describe();
+  pause.reset();
   auto [object, is_final] = hook("choose_executable")(*description).cast<std::pair<py::object, bool>>();
   if (object.is_none() || tape.launched() != launched) return nullptr;
   auto executable = std::make_shared<Executable>(std::move(object));
@@ -239,6 +237,7 @@ bool launch_together(c10::ArrayRef<Node*> nodes) {
     error = current_error();
   }
   if (tape.launched() != launched) return true;  // By us, or by a finalizer that read a tensor.
+  CollectorPause pause;
   if (executable) {
     for (int index : executable->donated) {
       Value& input = *segment.inputs[index];

@@ -53,7 +53,6 @@ Segment::Segment(c10::ArrayRef<Node*> segment_nodes) : nodes(segment_nodes) {
 }
 
 py::tuple Segment::describe() const {
-  // The key has the wiring as it was: a finalizer may have renumbered the values since.
   const int64_t* word = key.data();
   py::list calls;
   for (const Node* node : nodes) {
