@@ -193,7 +193,7 @@ def multinomial(weights: Array, count: int, replacement: bool) -> Array:
 
 
 @lowering(aten.poisson)
-def poisson(rate: Array) -> Array:
+def poisson(rate: Array, generator: object) -> Array:
     _expect(rate >= 0, "invalid Poisson rate, expected rate to be non-negative")
     rate = widen(rate)
     is_small = rate < _LARGE_POISSON_RATE
@@ -204,14 +204,14 @@ def poisson(rate: Array) -> Array:
 
 
 @lowering(aten.binomial, use_meta=False)
-def binomial(count: Array, p: Array) -> Array:
+def binomial(count: Array, p: Array, generator: object) -> Array:
     trials, p = jnp.maximum(widen(count), 0), jnp.clip(widen(p), 0, 1)
     drawn = jax.random.binomial(context.random_key(), trials, p, dtype=trials.dtype)
     return cast(drawn, count.dtype)
 
 
 @lowering(aten._standard_gamma)
-def gamma(concentration: Array) -> Array:
+def gamma(concentration: Array, generator: object) -> Array:
     wide = widen(concentration)
     drawn = jax.random.gamma(context.random_key(), wide, dtype=wide.dtype)
     return jnp.maximum(drawn, jnp.finfo(concentration.dtype).tiny)
@@ -223,7 +223,7 @@ def gamma_gradient(concentration: Array, drawn: Array) -> Array:
 
 
 @lowering(aten._sample_dirichlet, use_meta=False)
-def dirichlet(concentration: Array) -> Array:
+def dirichlet(concentration: Array, generator: object) -> Array:
     wide, info = widen(concentration), jnp.finfo(concentration.dtype)
     shares = jax.nn.softmax(jax.random.loggamma(context.random_key(), wide, dtype=wide.dtype))
     return jnp.clip(cast(shares, concentration.dtype), info.tiny, 1 - info.epsneg)
