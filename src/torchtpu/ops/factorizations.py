@@ -138,7 +138,7 @@ def lu(a: Array, pivot: bool) -> tuple[Array, ...]:
 def _for_determinant(a: Array) -> tuple[Array, Array, Array]:
     """The permutation's sign, and the factors. Autograd expects the transpose's where PyTorch's
     own kernels save a copy by it."""
-    transposes = context._current.get().arguments[0].is_contiguous() and not is_complex(a.dtype)
+    transposes = context.argument(0).is_contiguous() and not is_complex(a.dtype)
     packed, pivots, _ = lu_factor(a.mT if transposes else a)
     swaps = jnp.sum(pivots != lax.iota(np.int32, a.shape[-1]) + 1, -1, dtype=np.int32)
     return cast(1 - 2 * (swaps % 2), a.dtype), packed, pivots

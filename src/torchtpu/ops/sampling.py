@@ -206,6 +206,7 @@ def poisson(rate: Array, generator: object) -> Array:
 @lowering(aten.binomial, use_meta=False)
 def binomial(count: Array, p: Array, generator: object) -> Array:
     trials, p = jnp.maximum(widen(count), 0), jnp.clip(widen(p), 0, 1)
+    trials = jnp.where(jnp.isinf(trials), np.nan, trials)  # Its rejection loop would never end.
     drawn = jax.random.binomial(context.random_key(), trials, p, dtype=trials.dtype)
     return cast(drawn, count.dtype)
 
