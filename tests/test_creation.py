@@ -39,3 +39,9 @@ def test_moving_bounds_do_not_compile():
 )
 def test_exact_values(make):
     assert_same(make("tpu"), make("cpu"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("periodic", [True, False])
+def test_kaiser_window(periodic):
+    ours = torch.kaiser_window(9, periodic, 5.0, device="tpu")
+    assert_same(ours, torch.kaiser_window(9, periodic, 5.0))

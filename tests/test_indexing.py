@@ -1,4 +1,4 @@
-"""Indexed reads and writes: bad indices, repeated ones, and what the programs cost."""
+"""Indexed reads and writes: bad indices and repeated ones."""
 
 import itertools
 import math
@@ -46,6 +46,12 @@ def test_a_bad_index_raises_and_writes_nothing(name):
         assert_same(on_device, x)
 
 
+@pytest.mark.parametrize("name", ["index", "index_put", "index_add", "scatter", "scatter_add"])
+def test_any_index_into_an_empty_tensor_raises(name):
+    with pytest.raises(IndexError, match="size 0"):
+        INDEXED[name][0](torch.zeros(0, device="tpu"), torch.tensor([0], device="tpu"))
+
+
 def test_masked_scatter_raises_on_too_short_a_source():
     x = torch.zeros(3, device="tpu")
     with pytest.raises(RuntimeError, match="masked_scatter"):
@@ -62,7 +68,10 @@ def test_reductions_of_repeated_indices(dtype):
             )
         ]
 
-    x, source = torch.tensor([5, -2, 7, 1], dtype=dtype), torch.tensor([-4, -3, 2, 6, 1], dtype=dtype)
+    x, source = (
+        torch.tensor([5, -2, 7, 1], dtype=dtype),
+        torch.tensor([-4, -3, 2, 6, 1], dtype=dtype),
+    )
     if dtype.is_floating_point:
         x[1] = source[3] = math.nan
     assert_matches_cpu(reductions, x, torch.tensor([0, 0, 1, 3, 3]), source)

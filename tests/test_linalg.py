@@ -35,7 +35,7 @@ def test_singular_input_raises_at_the_call_as_on_the_cpu(function, mode):
 
 def test_singular_input_leaves_the_rest_of_the_batch_right():
     def results(a):
-        factor, inverse = linalg.cholesky_ex(a + 0), linalg.inv_ex(a)
+        factor, inverse = linalg.cholesky_ex(a), linalg.inv_ex(a)
         return factor.L[0], factor.info, inverse.inverse[0], inverse.info, *linalg.slogdet(a)
 
     first = torch.tensor([[4.0, 1, 2], [1, 5, 3], [2, 3, 6]])
@@ -68,6 +68,13 @@ def test_least_squares_of_deficient_rank(driver):
     a, b = torch.tensor([[1.0, 2], [2, 4], [3, 6]]), torch.randn(3, 2)
     ours = linalg.lstsq(a.to("tpu"), b.to("tpu"), driver=driver)
     assert_same(ours[:3], linalg.lstsq(a, b, driver="gelsd")[:3])
+
+
+def test_a_factor_of_zero_drops_nans():
+    def products(a, nans):
+        return torch.addmm(nans, a, a, beta=0), torch.addmm(a, nans, a, alpha=0)
+
+    assert_matches_cpu(products, torch.randn(2, 2), torch.full((2, 2), math.nan))
 
 
 def test_svd_of_nan_raises():

@@ -32,6 +32,15 @@ def _check_fill(x: torch.Tensor, value: torch.Tensor) -> None:
     )
 
 
+@precondition(aten.fill.Scalar, aten.index_fill.int_Scalar, aten.scatter.value)
+def _check_is_real(x: torch.Tensor, *rest: object) -> None:
+    value = rest[-1]
+    require(
+        x.is_complex() or x.dtype == torch.bool or not (isinstance(value, complex) and value.imag),
+        f"value cannot be converted to type {x.dtype} without overflow",
+    )
+
+
 def _starts_elsewhere(start: float, end: float, step: float, **options: Any) -> bool:
     """On the meta device it is part of a decomposition, whose numbers are fixed anyway."""
     dtype, device = options.get("dtype"), options.get("device")
@@ -81,7 +90,7 @@ def _spaced(start: Scalar, end: Scalar, steps: int) -> Array:
     return jnp.where(counted < steps // 2, start + step * from_start, end - step * from_end)
 
 
-@lowering(aten.linspace)
+@lowering(aten.linspace, in_range=["start", "end"])
 def linspace(start: Scalar, end: Scalar, steps: int, dtype: DType) -> Array:
     if is_exact(result := context.result_dtype()):
         start, end = cast(start, result), cast(end, result)
@@ -94,11 +103,27 @@ def logspace(start: Scalar, end: Scalar, steps: int, base: Scalar, dtype: DType)
     return jnp.power(cast(base, exponents.dtype), exponents)
 
 
+@lowering(aten.kaiser_window, operands=["beta"])
+def kaiser_window(
+    length: int, periodic: bool = True, beta: Scalar = 12.0, *, dtype: DType
+) -> Array:
+    """PyTorch's own composite reaches for a kernel that only its built-in devices have."""
+    require(length >= 0, f"kaiser_window requires non-negative window_length, got {length}")
+    if length == 1:
+        return jnp.ones(1, context.result_dtype())
+    position = _spaced(-1, 1, length + periodic)[:length]
+    beta = jnp.abs(cast(beta, position.dtype))
+    inner = beta * jnp.sqrt(1 - position * position)
+    return lax.bessel_i0e(inner) / lax.bessel_i0e(beta) * jnp.exp(inner - beta)
+
+
 @lowering(aten.tril_indices)
 def tril_indices(rows: int, columns: int, offset: int, dtype: DType) -> Array:
-    return jnp.stack(jnp.tril_indices(rows, offset, columns))
+    is_lower = jnp.tri(rows, columns, offset, bool)
+    return jnp.stack(jnp.nonzero(is_lower, size=context.result_shape()[1]))
 
 
 @lowering(aten.triu_indices)
 def triu_indices(rows: int, columns: int, offset: int, dtype: DType) -> Array:
-    return jnp.stack(jnp.triu_indices(rows, offset, columns))
+    is_upper = ~jnp.tri(rows, columns, offset - 1, bool)
+    return jnp.stack(jnp.nonzero(is_upper, size=context.result_shape()[1]))

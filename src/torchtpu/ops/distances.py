@@ -42,7 +42,8 @@ def cdist_backward(grad: Array, x: Array, y: Array, p: float, distances: Array) 
 
 
 def _pairs(x: Array) -> tuple[Array, ...]:
-    return tuple(cast(index, np.int32) for index in jnp.triu_indices(len(x), 1))
+    pairs = jnp.nonzero(~jnp.tri(len(x), dtype=bool), size=math.comb(len(x), 2))
+    return tuple(cast(index, np.int32) for index in pairs)
 
 
 @lowering(aten._pdist_forward)

@@ -125,6 +125,7 @@ def _unpacked(packed: Array, pivots: Array, data: bool, permutation: bool) -> tu
 @lowering(aten.lu_unpack)
 def lu_unpack(packed: Array, pivots: Array, data: bool, permutation: bool) -> tuple[Array, ...]:
     if permutation:
+        require(pivots.shape == diagonal(packed).shape, "LU_pivots does not match LU_data's shape")
         check_pivots(pivots, packed.shape[-2])
     return _unpacked(packed, pivots, data, permutation)
 
@@ -182,9 +183,11 @@ def householder_product(reflectors: Array, scales: Array) -> Array:
 
 @lowering(aten.ormqr)
 def ormqr(reflectors: Array, scales: Array, x: Array, left: bool, transpose: bool) -> Array:
-    if scales.size == 0:
+    count = min(reflectors.shape[-2:])
+    require(scales.shape[-1] == count, f"torch.ormqr: tau.shape[-1] must be equal to {count}")
+    if count == 0:
         return x
-    reflectors = reflectors[..., : scales.shape[-1]]
+    reflectors = reflectors[..., :count]
     return lax.linalg.ormqr(reflectors, scales, x, left=left, transpose=transpose)
 
 

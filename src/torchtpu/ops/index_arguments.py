@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from torchtpu.ops.table import aten, precondition, require, stepwise
+from torchtpu.runtime.errors import DeviceIndexError
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:
@@ -74,6 +75,27 @@ def _check_indices(x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> N
         raise IndexError(f"too many indices for tensor of dimension {x.dim()} (got {dim})")
 
 
+@precondition(aten.index.Tensor)
+def _check_positions(x: torch.Tensor, indices: Sequence[torch.Tensor | None]) -> None:
+    shapes = [list(index.shape) for index in indices if index is not None]
+    try:
+        torch.broadcast_shapes(*shapes)
+    except RuntimeError:
+        raise IndexError(
+            f"shape mismatch: indexing tensors could not be broadcast together with shapes {shapes}"
+        ) from None
+    for dim, index in enumerate(indices[: x.dim()]):
+        if index is not None and not any(0 in shape for shape in shapes):
+            _check_has_room(x, dim, index)
+
+
+@precondition(aten.scatter, aten.scatter_add, aten.scatter_reduce)
+def _check_has_room(x: torch.Tensor, dim: int, index: torch.Tensor, *_: Any, **__: Any) -> None:
+    """No program runs for an empty result, so none would check the index."""
+    if torch.atleast_1d(x).size(dim) == 0 and index.numel():
+        raise DeviceIndexError(f"index is out of bounds for dimension {dim} with size 0")
+
+
 @precondition(aten.index_put.default, aten._index_put_impl.default)
 def _check_put(
     x: torch.Tensor, indices: Sequence[torch.Tensor | None], values: torch.Tensor, *_: bool
@@ -85,6 +107,7 @@ def _check_put(
         f"{x.dtype} for the destination and {values.dtype} for the source.",
     )
     if not any(map(_is_mask, indices)):
+        _check_positions(x, indices)
         selected = aten.index(x, indices).shape
         sizes = zip(
             reversed(values.shape), (*reversed(selected), *[1] * values.dim()), strict=False
@@ -131,8 +154,12 @@ def _check_slices(x: torch.Tensor, dim: int, index: torch.Tensor, *_: object) ->
     _check_index_dtype(index, torch.int32, torch.int64)
     if index.dim() > 1:
         raise IndexError(f"Index is supposed to be a vector, but got {index.dim()} dimensions")
-    if torch.atleast_1d(x).size(dim) == 0 and index.numel():
-        raise IndexError(f"index out of range: dimension {dim} has size 0")
+    _check_has_room(x, dim, index)
+
+
+@precondition(aten.index_select)
+def _check_select(x: torch.Tensor, dim: int, index: torch.Tensor) -> None:
+    require(x.dim() or index.numel() == 1, "index_select(): Index to scalar can have only 1 value")
 
 
 @precondition(aten.index_add, aten.index_copy, aten.index_reduce)

@@ -11,7 +11,16 @@ from jax import Array, lax
 
 from torchtpu.ops import context
 from torchtpu.ops.arithmetic import scaled
-from torchtpu.ops.numerics import DType, Scalar, axis_of, cast, is_exact, math_dtype, widen
+from torchtpu.ops.numerics import (
+    DType,
+    Scalar,
+    axis_of,
+    cast,
+    is_complex,
+    is_exact,
+    math_dtype,
+    widen,
+)
 from torchtpu.ops.table import aten, lowering, require
 
 Indices = Sequence[Array | None]
@@ -105,6 +114,7 @@ def _reduced(x: Array, key: Key, source: Array, reduce: str, include_self: bool)
         f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}",
     )
     method = _REDUCTIONS[reduce]
+    require(method in ("add", "multiply") or not is_complex(x.dtype), "Complex has no order")
     if not include_self:  # Any of an element's sources is neutral for a minimum or a maximum.
         x = _combined(x, key, {"add": 0, "multiply": 1}.get(method, source), "set")
     x = _combined(x, key, source, method)

@@ -9,7 +9,7 @@ from torchtpu.ops.arithmetic import scaled
 from torchtpu.ops.numerics import DType, Scalar, cast, math_dtype
 from torchtpu.ops.table import aten, lowering, precondition, require
 
-_SCALES = {"special_values": {"alpha": [1], "beta": [0, 1]}}
+_SCALES = {"special_values": {"alpha": [0, 1], "beta": [0, 1]}}
 
 
 def contract(x: Array, y: Array, dimensions: lax.DotDimensionNumbers) -> Array:
@@ -34,10 +34,19 @@ def vdot(x: Array, y: Array) -> Array:
     return matmul(jnp.conj(x), y)
 
 
+def _ignores(factor: Scalar) -> bool:
+    """As in BLAS, a factor of 0 drops its term, even the NaNs."""
+    return not isinstance(factor, Array) and factor == 0
+
+
 def _plus(bias: Array, product: Array, beta: Scalar, alpha: Scalar) -> Array:
-    product = scaled(product, alpha)
-    ignores_bias = not isinstance(beta, Array) and beta == 0  # Even its NaNs.
-    return product if ignores_bias else product + scaled(cast(bias, product.dtype), beta)
+    sizes = zip(bias.shape[::-1], product.shape[::-1], strict=False)
+    require(
+        bias.ndim <= product.ndim and all(given in (1, wanted) for given, wanted in sizes),
+        f"The input of size {list(bias.shape)} cannot be expanded to {list(product.shape)}",
+    )
+    product = jnp.zeros_like(product) if _ignores(alpha) else scaled(product, alpha)
+    return product if _ignores(beta) else product + scaled(cast(bias, product.dtype), beta)
 
 
 @lowering(aten.addmm, aten.baddbmm, aten.addmv, **_SCALES)
@@ -52,7 +61,7 @@ def add_summed_matmuls(bias: Array, x: Array, y: Array, beta: Scalar, alpha: Sca
     return _plus(bias, contract(x, y, (((0, 2), (0, 1)), ((), ()))), beta, alpha)
 
 
-@lowering(aten.addr, **_SCALES)
+@lowering(aten.addr, special_values={"alpha": [1], "beta": [0, 1]})
 def add_outer(bias: Array, x: Array, y: Array, beta: Scalar, alpha: Scalar) -> Array:
     dtype = math_dtype(context.result_dtype())
     return _plus(bias, jnp.outer(cast(x, dtype), cast(y, dtype)), beta, alpha)

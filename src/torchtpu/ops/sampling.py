@@ -3,6 +3,8 @@
 Parameters are operands, so their checks run on the device and raise at the next host read.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from jax import Array, lax
 
 from torchtpu.ops import context
 from torchtpu.ops.numerics import DType, Scalar, cast, is_complex, is_float, math_dtype, widen
-from torchtpu.ops.table import aten, lowering, precondition, require
+from torchtpu.ops.table import aten, lowering, precondition, require, stepwise
 
 # Above this rate the rejection test cancels in float32, and a skewed normal is the closer fit.
 _LARGE_POISSON_RATE = 4000
@@ -55,24 +57,30 @@ def uniform(x: Array, low: Scalar, high: Scalar) -> Array:
     return jnp.where(drawn == cast(high, x.dtype), cast(low, x.dtype), drawn)  # Rounded up.
 
 
-@lowering(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, operands=["std"])
-@lowering(aten.normal.float_Tensor, operands=["mean"])
-def normal(mean: Scalar, std: Scalar) -> Array:
+@lowering(aten.normal.Tensor_Tensor, aten.normal.Tensor_float, operands=["std"], use_meta=False)
+def normal(mean: Array, std: Scalar) -> Array:
+    """The result has the mean's dtype, where the meta kernel would promote."""
     _expect(std >= 0, "expects std >= 0.0")
-    dtype = math_dtype(context.result_dtype())
-    drawn = jax.random.normal(context.random_key(), context.result_shape(), dtype)
-    return cast(mean, dtype) + cast(std, dtype) * drawn
+    shape, dtype = jnp.broadcast_shapes(mean.shape, jnp.shape(std)), math_dtype(mean.dtype)
+    drawn = jax.random.normal(context.random_key(), shape, dtype)
+    return cast(widen(mean) + cast(std, dtype) * drawn, mean.dtype)
+
+
+@lowering(aten.normal.float_Tensor, operands=["mean"])
+def normal_around(mean: Scalar, std: Array) -> Array:
+    return normal(cast(mean, math_dtype(std.dtype)), std)
 
 
 @lowering(aten.normal_.default, aten.normal_functional.default, operands=["mean", "std"])
 def normal_like(x: Array, mean: Scalar, std: Scalar) -> Array:
-    return normal(cast(mean, x.dtype) * (1 + 1j) if is_complex(x.dtype) else mean, std)
+    mean = jnp.broadcast_to(cast(mean, math_dtype(x.dtype)), x.shape)
+    return normal(mean * (1 + 1j) if is_complex(x.dtype) else mean, std)
 
 
 @lowering(aten.log_normal, operands=["mean", "std"])
 def log_normal(x: Array, mean: Scalar, std: Scalar) -> Array:
     _expect(std > 0, "expects std > 0.0")
-    return jnp.exp(normal(mean, std))
+    return jnp.exp(normal_like(x, mean, std))
 
 
 @lowering(aten.exponential, operands=["lambd"])
@@ -111,6 +119,12 @@ def bernoulli(x: Array, p: Scalar) -> Array:
 @lowering(aten.bernoulli.default)
 def bernoulli_of(p: Array) -> Array:
     return bernoulli(p, p)
+
+
+@stepwise(aten.bernoulli.out)
+def _bernoulli_into(p: torch.Tensor, *, out: torch.Tensor, **options: Any) -> torch.Tensor:
+    """Unlike other ops, it fills an `out=` of any dtype."""
+    return out.resize_(p.shape).bernoulli_(p, **options)
 
 
 @lowering(aten.native_dropout, operands=["p"])
@@ -237,6 +251,7 @@ def _check_is_float(x: torch.Tensor, *_: object, **__: object) -> None:
     require(x.is_floating_point(), f"Expected a floating-point tensor, but got {x.dtype}")
 
 
+@precondition(aten.normal.Tensor_Tensor, aten.normal.Tensor_float)
 @precondition(aten.uniform, aten.normal_.default, aten.normal_functional.default)
 def _check_is_inexact(x: torch.Tensor, *_: object, **__: object) -> None:
     if not x.is_complex():
@@ -246,6 +261,8 @@ def _check_is_inexact(x: torch.Tensor, *_: object, **__: object) -> None:
 @precondition(aten.normal.Tensor_Tensor, aten.normal.float_Tensor)
 def _check_std(mean: object, std: torch.Tensor, **_: object) -> None:
     require(not std.is_complex(), "normal expects standard deviation to be non-complex")
+    if not isinstance(mean, torch.Tensor):
+        _check_is_float(std)
 
 
 @precondition(aten.multinomial)

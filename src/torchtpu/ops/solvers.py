@@ -97,7 +97,7 @@ def inverse(a: Array, check_errors: bool) -> tuple[Array, Array]:
 def lstsq(a: Array, b: Array, rcond: float | None, driver: str | None) -> tuple[Array, ...]:
     """Every driver but `gels` uses the SVD. The default is the CPU's, which allows any rank."""
     driver, is_vector = (driver or "gelsy").lower(), _is_vector(a, b)
-    a, b = _same_batch(a, b[..., None] if is_vector else b)
+    b = b[..., None] if is_vector else b
     rows, columns = a.shape[-2:]
     u, values, vh = jnp.linalg.svd(a, full_matrices=False)
     epsilon = float(jnp.finfo(a.dtype).eps)
@@ -125,7 +125,7 @@ def _lstsq_by_rank(a: torch.Tensor, b: torch.Tensor, rcond: float | None, driver
     x, residuals, rank, _ = torch.linalg.lstsq(a, b, rcond)
     if (rank == a.shape[-1]).all():
         residuals = torch.linalg.lstsq(a, b, driver="gels").residuals
-    return x, residuals, rank, torch.linalg.svdvals(a).expand(*rank.shape, -1).contiguous()
+    return x, residuals, rank, torch.linalg.svdvals(a)
 
 
 @precondition(aten.linalg_lstsq.default)
