@@ -265,3 +265,11 @@ def test_regression_losses_on_edge_values(loss, values):
 def test_frozen_batch_norm_needs_statistics():
     with pytest.raises(RuntimeError, match="running_mean"):
         torch.native_batch_norm(torch.ones(2, 3).to("tpu"), *[None] * 4, False, 0.1, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("loss", "target"), [(F.multi_margin_loss, 1), (F.multilabel_margin_loss, [2, 2, -1])]
+)
+def test_margin_loss_of_one_row(loss, target):
+    unreduced = with_gradients(functools.partial(loss, reduction="none"))
+    assert_matches_cpu(unreduced, torch.randn(3), torch.tensor(target))

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from torchtpu.ops import context
 from torchtpu.ops.indexing import checked
-from torchtpu.ops.numerics import Scalar, cast, widen
+from torchtpu.ops.numerics import Scalar, cast, is_float, widen
 from torchtpu.ops.table import aten, lowering, precondition, require, stepwise
 
 _NO_REDUCTION, _MEAN = 0, 1
@@ -154,7 +154,20 @@ def _multilabel_margin(x: Array, target: Array, reduction: int) -> tuple[Array, 
     return reduced(losses.reshape(x.shape[:-1]), reduction), (listings > 0).reshape(target.shape)
 
 
-lowering(aten.multilabel_margin_loss_forward)(_multilabel_margin)
+# The meta kernel gives the loss of a single row a dimension.
+@lowering(aten.multilabel_margin_loss_forward, use_meta=False)
+def multilabel_margin(x: Array, target: Array, reduction: int) -> list[Array]:
+    rows, labels = jnp.atleast_1d(x, target)
+    require(
+        x.ndim <= 2 and rows.shape[-1] and is_float(x.dtype),
+        f"Expected non-empty vector or matrix with optional 0-dim batch size, but got: {x.shape}",
+    )
+    require(
+        labels.shape == rows.shape and target.dtype == np.int64,
+        f"multilabel_margin_loss: expected Long targets of size {x.shape}, but got {target.dtype} "
+        f"of size {target.shape}",
+    )
+    return [cast(result, x.dtype) for result in _multilabel_margin(x, target, reduction)]
 
 
 @lowering(aten.multilabel_margin_loss_backward, use_meta=False)
