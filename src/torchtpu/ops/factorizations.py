@@ -22,7 +22,7 @@ def diagonal(x: Array) -> Array:
 
 
 def identity_like(x: Array) -> Array:
-    return jnp.broadcast_to(jnp.eye(*x.shape[-2:], dtype=x.dtype), x.shape)
+    return jnp.broadcast_to(jnp.eye(x.shape[-2], x.shape[-1], dtype=x.dtype), x.shape)
 
 
 def _first_failure(failed: Array) -> Array:
@@ -86,7 +86,7 @@ def cholesky(a: Array, upper: bool, check_errors: bool) -> tuple[Array, Array]:
 def _legacy_cholesky(a: torch.Tensor, upper: bool) -> torch.Tensor:
     factor, info = torch.linalg.cholesky_ex(a, upper=upper)
     aten._linalg_check_errors(info, "cholesky", is_matrix=a.dim() == 2)
-    return factor  # type: ignore[no-any-return]
+    return factor
 
 
 @lowering(aten.linalg_lu_factor_ex)
@@ -217,7 +217,7 @@ def svd(a: Array, full_matrices: bool, compute_uv: bool, driver: str | None = No
     message = (
         "The algorithm failed to converge because the input matrix contained non-finite values"
     )
-    context.check(~jnp.isnan(a), message, torch._C._LinAlgError)
+    context.check(~jnp.isnan(a), message, torch.linalg.LinAlgError)
     if compute_uv:
         return _where_finite(a, lambda x: lax.linalg.svd(x, full_matrices=full_matrices))
     (values,) = _where_finite(a, lambda x: [lax.linalg.svd(x, compute_uv=False)])

@@ -56,7 +56,7 @@ def cholesky_solve(b: Array, factor: Array, upper: bool) -> Array:
 @lowering(aten.cholesky_inverse)
 def cholesky_inverse(factor: Array, upper: bool) -> Array:
     message = "A diagonal element is zero, so the input matrix is singular"
-    context.check(diagonal(factor) != 0, message, torch._C._LinAlgError)
+    context.check(diagonal(factor) != 0, message, torch.linalg.LinAlgError)
     return cholesky_solve(identity_like(factor), factor, upper)
 
 
@@ -175,6 +175,6 @@ def matrix_exp(a: Array) -> Array:
         return identity + a @ total / divisor, None
 
     total, _ = lax.scan(horner, identity, degree - lax.iota(norm.dtype, degree))
-    return lax.fori_loop(  # type: ignore[no-any-return]
+    return lax.fori_loop(
         np.int32(0), halvings.max(), lambda i, x: jnp.where(i < halvings, x @ x, x), total
     )
