@@ -140,6 +140,13 @@ def test_attention_and_its_gradients(options, mode):
     assert_matches_cpu(run, torch.randn(2, 4, 3, 8), *keys, mask, rtol=1e-4, atol=1e-5)
 
 
+def test_attention_works_under_function_transforms():
+    def loss(x):
+        return F.scaled_dot_product_attention(x, x, x).square().sum()
+
+    assert_matches_cpu(func.vmap(func.grad(loss)), torch.randn(2, 1, 2, 3, 4), rtol=1e-4, atol=1e-5)
+
+
 def test_attention_replays_its_dropout_in_the_backward_pass():
     query = torch.randn(1, 1, 6, 6).to("tpu")
     value = torch.eye(6).to("tpu")[None, None].requires_grad_()

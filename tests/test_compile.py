@@ -72,6 +72,16 @@ def test_graph_breaks():
     assert_compiles_right(function, torch.randn(4), launches=2)
 
 
+@pytest.mark.filterwarnings("error:Dynamo")
+def test_a_call_to_the_runtime_is_a_graph_break():
+    def function(x):
+        y = x + 1
+        torch.tpu.wait_for_compiles()
+        return y * 2
+
+    assert_compiles_right(function, torch.randn(4), launches=2)
+
+
 def test_inputs_are_mutated_in_place():
     def function(cache, row, position):
         cache.index_copy_(0, position, row * 2)

@@ -60,6 +60,16 @@ def test_processes_write_at_once_and_later_ones_compile_nothing_in_any_mode(fold
         assert int(disk_hits) > 0
 
 
+def test_programs_that_came_from_jaxs_own_cache_do_not_poison_ours(folder, tmp_path):
+    theirs = {
+        "JAX_COMPILATION_CACHE_DIR": tmp_path / "jax",
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0,
+    }
+    first = run_python(TRAINING, TORCH_TPU_CACHE_MAX_MB=0, **theirs)
+    run_python(TRAINING, **theirs)
+    assert run_python(TRAINING).split()[0] == first.split()[0]
+
+
 def test_the_cache_is_private(folder, run):
     assert [run(), run()] == [(1, 0), (0, 1)]
     assert {stat.S_IMODE(path.stat().st_mode) for path in folder.iterdir()} == {0o600}

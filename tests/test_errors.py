@@ -49,6 +49,10 @@ def test_mixing_devices_is_refused(mix, mode):
         (lambda x: x[:1].expand(2, 3).add_(1), "single memory location"),
         (lambda x: x.view(-1)[1:].add_(x.view(-1)[:-1]), "single memory location"),
         (lambda x: x.long().add_(0.5), "can't be cast"),
+        (
+            lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 2, x.t()[None, None]),
+            "length",
+        ),
         (lambda x: x.byte().fill_(300), "overflow"),
     ],
 )

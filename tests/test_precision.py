@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.helpers import assert_matches_cpu
 from torchtpu.runtime import compiler
 
 
@@ -18,7 +19,7 @@ def precision_of_next_matmul(monkeypatch):
     def precision(size):
         x = torch.ones(size, size).to("tpu")
         x @ x
-        return programs[-1].as_text().partition("precision = [")[2].partition(",")[0]
+        return programs[-1][0].as_text().partition("precision = [")[2].partition(",")[0]
 
     yield precision
     torch.set_float32_matmul_precision("highest")
@@ -42,3 +43,9 @@ def test_fusion_keeps_a_rounding_that_the_program_asked_for(fused):
     for _ in range(4):
         assert (x.bfloat16().float() * 2).item() == 2
         torch.tpu.wait_for_compiles()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float16])
+def test_narrowing_rounds_and_overflows_as_on_the_cpu(dtype):
+    x = torch.tensor([1.3, -500, 1e6, torch.inf, torch.nan])
+    assert_matches_cpu(lambda x: x.to(dtype).float(), x)

@@ -1,6 +1,6 @@
 """Makes `"tpu"` the default backend, and tells Dynamo about the device."""
 
-from torch._dynamo import device_interface
+from torch._dynamo import device_interface, trace_rules
 from torch._dynamo.backends import registry
 
 from torchtpu import device as tpu
@@ -31,6 +31,17 @@ class Interface(device_interface.DeviceInterface):
 device_interface.get_registered_device_interfaces()  # Registers the built-in one, to be replaced.
 for _name in ("tpu", "tpu:0"):
     device_interface.register_interface_for_device(_name, Interface)
+
+# These act on the runtime, so a call to one is a graph break.
+for _name in (
+    "native",
+    "runtime",
+    "device.memory",
+    "device.modes",
+    "device.random",
+    "device.streams",
+):
+    trace_rules.add(f"torchtpu.{_name}")
 
 # Older releases have no such setting: there, users pass backend="tpu".
 if hasattr(registry, "set_default_backend") and registry.get_default_backend() == "inductor":

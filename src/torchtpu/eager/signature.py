@@ -1,6 +1,7 @@
 """A call as the recorder saw it, with meta tensors and operands in place of its values."""
 
 import itertools
+import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch._ops import OpOverload
 
 from torchtpu.eager.plan import Number
 from torchtpu.graph.meta import Operand
-from torchtpu.graph.rules import Rule, is_written, leaves, map_leaves, rule_for, tensors_in
+from torchtpu.graph.rules import Rule, is_written, leaves, rule_for, tensors_in
 from torchtpu.graph.views import Access
 
 _DOUBLES = (torch.float64, torch.complex128)
@@ -60,13 +61,20 @@ class Signature:
         self._views = iter(views)
         self._operand_leaves = set(operand_leaves)
         self._leaf_count = itertools.count()
-        self.arguments = []
-        for value in given:
-            self.description.append(len(value) if isinstance(value, list) else ",")
-            self.arguments.append(map_leaves(self._stand_in, value))
+        self.arguments = [self._stand_in(value) for value in given]
 
-    def _stand_in(self, leaf: Any) -> Any:
-        is_operand = next(self._leaf_count) in self._operand_leaves
+    def _stand_in(self, value: Any) -> Any:
+        if not isinstance(value, list):
+            return self._stand_in_for_leaf(value, next(self._leaf_count) in self._operand_leaves)
+        are_operands = [next(self._leaf_count) in self._operand_leaves for _ in value]
+        # A list of equal floats has one operand.
+        is_uniform = any(are_operands) and len(value) > 1 and _are_one_float(value)
+        self.description.append((len(value), is_uniform))
+        if is_uniform:
+            return [self._stand_in_for_leaf(value[0], True)] * len(value)
+        return list(map(self._stand_in_for_leaf, value, are_operands))
+
+    def _stand_in_for_leaf(self, leaf: Any, is_operand: bool) -> Any:
         if isinstance(leaf, torch.Tensor) and leaf.device.type == "tpu":
             access, alias = next(self._views)
             meta = access.view.meta()
@@ -126,6 +134,13 @@ def written_positions(rule: Rule) -> list[int]:
         for position, argument in enumerate(rule.variant._schema.arguments)
         if is_written(argument) or argument.name in undeclared
     ]
+
+
+def _are_one_float(values: Sequence[Any]) -> bool:
+    return (
+        all(isinstance(x, float) for x in values)
+        and len({struct.pack("d", x) for x in values}) == 1
+    )
 
 
 def _is_integer(dtype: torch.dtype) -> bool:

@@ -198,10 +198,13 @@ class Interpreter(TorchDispatchMode):
             [None] * len(returns) if inferred is meta.UNKNOWN else _as_list(inferred, len(returns))
         )
         new = [item for item, keep in zip(expected, is_new, strict=True) if keep]
-        args, kwargs = split_arguments(rule.op, map_leaves(self._value_of, arguments))
+        values = map_leaves(self._value_of, arguments)
+        tensors = {id(v): a for v, a in zip(values, arguments, strict=True) if torch.is_tensor(a)}
+        args, kwargs = split_arguments(rule.op, values)
         kwargs = {name: value for name, value in kwargs.items() if name not in _IGNORED_KEYWORDS}
         examples = map_leaves(meta.example_of, arguments)
-        call = context.Call(rule.variant.name(), examples, leaves([new, mutated]), self.effects)
+        outputs = leaves([new, mutated])
+        call = context.Call(rule.variant.name(), examples, outputs, self.effects, tensors)
         try:
             with context.lowering_of(call):
                 returned = _as_list(lowering.function(*args, **kwargs), len(new) + len(mutated))

@@ -12,9 +12,9 @@ from torch._ops import OpOverload
 from torchtpu.ops import table
 
 _TENSOR_OPTIONS = ("dtype", "layout", "device", "pin_memory")
-_NEED_EXACT_OUT_DTYPE = frozenset(
+_NEED_EXACT_OUT_DTYPE = (
     "addmm amax amin aminmax argmax argmin baddbmm bmm complex cummax cummin gather index_select "
-    "kthvalue masked_select max median min mm mode neg nonzero polar sort take topk".split()
+    "kthvalue masked_select max median min mm mode neg nonzero polar sort take topk"
 )
 
 
@@ -62,7 +62,7 @@ class Rule:
         return [named.get(argument.name) for argument in self.op._schema.arguments]
 
     def check_dtypes(self, target: torch.Tensor, result: torch.Tensor) -> None:
-        needs_same = self.op.overloadpacket.__name__ in _NEED_EXACT_OUT_DTYPE
+        needs_same = self.op.overloadpacket.__name__ in _NEED_EXACT_OUT_DTYPE.split()
         table.require(
             result.dtype == target.dtype
             if needs_same

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from torchtpu.ops import context
 from torchtpu.ops.matmul import contract
 from torchtpu.ops.numerics import cast, widen
-from torchtpu.ops.table import aten, lowering
+from torchtpu.ops.table import aten, lowering, precondition, require
 
 _HEADS = ((0, 1), (0, 1))
 
@@ -120,3 +121,16 @@ def attention_backward(
         heads.mix_back(_dropout(weights, dropout_p, seed, offset), grad),
         grad_bias,
     )
+
+
+@precondition(aten._scaled_dot_product_fused_attention_overrideable)
+def _check_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bias: Any, *_: Any, **__: Any
+) -> None:
+    require(
+        query.size(3) == key.size(3) and key.size(2) == value.size(2),
+        "scaled_dot_product_attention: queries and keys must have one width, and keys and values "
+        f"one length, but got {list(query.shape)}, {list(key.shape)} and {list(value.shape)}",
+    )
+    if bias is not None:
+        bias.expand(*query.shape[:3], key.size(2))  # Raises unless it broadcasts.

@@ -5,12 +5,13 @@ import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
@@ -51,6 +52,8 @@ class Call:
     arguments: Sequence[Any]
     results: Sequence[Any]
     effects: Effects
+    # The meta tensor behind each array argument, by the array's id.
+    tensors: Mapping[int, torch.Tensor] = dataclasses.field(default_factory=dict)
 
 
 _current: contextvars.ContextVar[Call] = contextvars.ContextVar("call")
@@ -75,6 +78,12 @@ def element(index: int) -> contextlib.AbstractContextManager[None]:
 def argument(index: int) -> Any:
     """The meta tensor or number that the op was given, for a lowering that needs its strides."""
     return _current.get().arguments[index]
+
+
+def is_transposed(matrix: Array) -> bool:
+    """Whether an argument is stored with its last two dimensions swapped."""
+    tensor = _current.get().tensors.get(id(matrix))
+    return tensor is not None and tensor.dim() >= 2 and tensor.stride(-2) < tensor.stride(-1)
 
 
 def result_dtype(index: int = 0) -> np.dtype:

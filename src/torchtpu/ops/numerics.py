@@ -45,6 +45,9 @@ def cast(x: Scalar, dtype: DType) -> Array:
         x = lax.convert_element_type(x, np.int8)  # Or XLA makes `nan * mask` a select, giving 0.
     if is_complex(x.dtype) and not is_complex(dtype):
         x = lax.real(x)
+    if is_float(x.dtype) and dtype == jnp.float8_e4m3fn:  # It has no infinity, and saturates.
+        limit = float(jnp.finfo(dtype).max)
+        x = jnp.clip(x, -limit, limit)
     if is_float(x.dtype) and is_exact(dtype) and np.dtype(dtype).itemsize < 4:
         x = lax.convert_element_type(x, np.int32)  # XLA saturates where PyTorch wraps.
     return lax.convert_element_type(x, dtype)

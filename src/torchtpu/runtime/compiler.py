@@ -11,26 +11,21 @@ from torchtpu.runtime.statistics import totals
 
 # Otherwise XLA drops a rounding to bfloat16 that the program asked for.
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
-# The CPU's older emitters compile a third faster.
-_PLATFORM_OPTIONS: dict[str, dict[str, Any]] = {"cpu": {"xla_cpu_use_fusion_emitters": False}}
+# The CPU's older emitters start faster. The newer ones compile identical kernels only once.
+_SMALL_CPU_PROGRAM_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+_SMALL_PROGRAM_EQUATIONS = 40
 
 
 def lower(
-    function: Callable[..., Any],
-    arguments: Sequence[jax.ShapeDtypeStruct],
-    donated: Sequence[int],
-    device: Any,
-) -> jax.stages.Lowered:
-    sharding = jax.sharding.SingleDeviceSharding(device)
-    jitted = jax.jit(
-        function,
-        in_shardings=sharding,
-        out_shardings=sharding,
-        donate_argnums=tuple(donated),
-        keep_unused=True,
-    )
-    with client.pinned_settings():
-        return jitted.lower(*arguments)
+    function: Callable[..., Any], arguments: Sequence[jax.ShapeDtypeStruct], donated: Sequence[int]
+) -> tuple[jax.stages.Lowered, dict[str, Any]]:
+    """The program, and the options to compile it with."""
+    device = client.device()
+    with client.pinned_settings(), jax.default_device(device):
+        traced = jax.jit(function, donate_argnums=donated, keep_unused=True).trace(*arguments)
+        lowered = traced.lower()
+    is_small = device.platform == "cpu" and len(traced.jaxpr.eqns) <= _SMALL_PROGRAM_EQUATIONS
+    return lowered, _OPTIONS | (_SMALL_CPU_PROGRAM_OPTIONS if is_small else {})
 
 
 def compile_function(
@@ -38,8 +33,7 @@ def compile_function(
 ) -> Any:
     start = time.perf_counter()
     try:
-        lowered = lower(function, arguments, donated, client.device())
-        options = _OPTIONS | _PLATFORM_OPTIONS.get(client.device().platform, {})
+        lowered, options = lower(function, arguments, donated)
         return lowered.compile(options).runtime_executable()
     finally:
         totals.compile_seconds += time.perf_counter() - start

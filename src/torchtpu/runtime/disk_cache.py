@@ -47,7 +47,9 @@ def load(key: object) -> tuple[Any, Any] | None:
 
 
 def store(key: object, description: Any, executable: Any) -> None:
-    if not cache_files.size_limit():
+    # A CPU executable that came from JAX's own cache serializes without its machine code.
+    is_second_hand = jax.config.jax_compilation_cache_dir and client.device().platform == "cpu"
+    if is_second_hand or not cache_files.size_limit():
         return
     try:
         serialized = jax_internals.serialize(executable)

@@ -51,7 +51,8 @@ void register_autocast() {
   torch::Library& aten = library("aten", c10::DispatchKey::AutocastPrivateUse1);
 #define TORCHTPU_NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
   register_policy<Policy::LowerPrecision>(aten, {AT_FORALL_LOWER_PRECISION_FP(TORCHTPU_NAME)});
-  register_policy<Policy::Float32>(aten, {AT_FORALL_FP32(TORCHTPU_NAME) "norm.Scalar", "norm.ScalarOpt_dim"});
+  register_policy<Policy::Float32>(aten, {AT_FORALL_FP32(TORCHTPU_NAME) "norm.Scalar", "norm.ScalarOpt_dim",
+                                          "binary_cross_entropy"});
   register_policy<Policy::Float32Result>(aten, {AT_FORALL_FP32_SET_OPT_DTYPE(TORCHTPU_NAME)});
   register_policy<Policy::Widest>(aten, {AT_FORALL_PROMOTE(TORCHTPU_NAME)});
 #undef TORCHTPU_NAME

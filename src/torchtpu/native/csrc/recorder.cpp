@@ -37,6 +37,10 @@ c10::Scalar read_number(const at::Tensor& tensor) {
   return tensor.item();
 }
 
+bool is_same_double(const c10::IValue& first, const c10::IValue& second) {
+  return first.isDouble() && std::bit_cast<int64_t>(first.toDouble()) == std::bit_cast<int64_t>(second.toDouble());
+}
+
 // One call's arguments, sorted into device tensors, operands and the key for all the rest.
 struct Call {
   Call(const void* op, c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<Recorder::Parameter> parameters)
@@ -48,7 +52,13 @@ struct Call {
   void add(const c10::IValue& value, const Recorder::Parameter& parameter) {
     if (value.isList()) {
       key.append({kList, static_cast<int64_t>(value.toListRef().size())});
-      for (const c10::IValue& item : value.toListRef()) add(item, parameter);
+      const auto items = value.toListRef();
+      // An optimizer's scalars are usually one value. As one operand, its kernels compile once.
+      const bool is_uniform = parameter.is_operand && items.size() > 1 && items[0].isDouble() &&
+                              std::ranges::all_of(items, [&](const auto& item) { return is_same_double(item, items[0]); });
+      key.push_back(is_uniform);
+      for (const c10::IValue& item : is_uniform ? items.slice(0, 1) : items) add(item, parameter);
+      if (is_uniform) leaves += items.size() - 1;
       return;
     }
     if (value.isTensor()) add_tensor(value.toTensor(), parameter);

@@ -101,12 +101,14 @@ bool can_swap_data(const at::Tensor& tensor, const at::Tensor& other) {
 int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const std::optional<at::Tensor>& mask, double, bool is_causal, std::optional<double>,
                          bool enable_gqa) {
-  const auto suits = [&](const at::Tensor& other) {
-    return other.dim() == 4 && other.sym_numel() > 0 && other.sym_size(0) == query.sym_size(0) &&
-           other.sym_size(1) == key.sym_size(1);
+  // The fused op has no rules for torch.func or forward-mode AD.
+  const auto suits = [](const at::Tensor& tensor) {
+    return tensor.dim() == 4 && tensor.is_floating_point() && tensor.sym_numel() > 0 && !tensor._fw_grad(0).defined();
   };
-  const bool is_fused = at::globalContext().userEnabledOverrideableSDP() && query.dim() == 4 && key.dim() == 4 &&
-                        query.is_floating_point() && query.sym_numel() > 0 && suits(key) && suits(value) &&
+  const bool is_transformed = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+  const bool is_fused = at::globalContext().userEnabledOverrideableSDP() && !is_transformed && suits(query) &&
+                        suits(key) && suits(value) && query.sym_size(0) == key.sym_size(0) &&
+                        key.sym_sizes().slice(0, 2) == value.sym_sizes().slice(0, 2) &&
                         !(is_causal && mask && mask->defined()) &&
                         (enable_gqa ? query.sym_size(1) % key.sym_size(1) == 0 : query.sym_size(1) == key.sym_size(1));
   return static_cast<int64_t>(is_fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
@@ -157,6 +159,7 @@ void register_tensor_kernels() {
   aten.impl("view_as_complex", at::native::view_as_complex);
   aten.impl("record_stream", [](at::Tensor&, c10::Stream) {});
   aten.impl("copy_", copy);
+  aten.impl("_lazy_clone", [](const at::Tensor& tensor) { return tensor.clone(); });  // Every clone is lazy.
   aten.impl("_local_scalar_dense", read_scalar);
   aten.impl("_has_compatible_shallow_copy_type", can_swap_data);
   library("aten", c10::DispatchKey::AutogradPrivateUse1).impl("_has_compatible_shallow_copy_type", can_swap_data);
