@@ -1,7 +1,10 @@
 """Every entry that the sweep treats specially, with the reason."""
 
 # Entries that disagree with the CPU: {(entry, check): reason}. They count as failures.
-KNOWN_FAILURES = {}
+KNOWN_FAILURES = {
+    ("addbmm", "in-place"): "the CPU resizes a self that is too small, where the device raises",
+    ("matrix_exp", "float16"): "the CPU returns NaNs for ordinary matrices of this dtype",
+}
 
 # Their results are uninitialized memory, so only shapes and dtypes are compared.
 UNINITIALIZED = (
