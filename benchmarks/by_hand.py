@@ -6,9 +6,11 @@ import torch
 
 from benchmarks import workloads
 
+_OPTIONS = {"xla_cpu_prefer_vector_width": 512}  # As torchtpu sets it.
+
 
 def linear(weights, name, x):
-    return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+    return jnp.tensordot(x, weights[f"{name}.weight"], (-1, 1)) + weights[f"{name}.bias"]
 
 
 def norm(weights, name, x):
@@ -53,7 +55,7 @@ def adam_training(forward, weights, x, y):
 
         return (jax.tree.map(descend, weights, first, second), first, second, count), loss
 
-    jitted = jax.jit(update, donate_argnums=0)
+    jitted = jax.jit(update, donate_argnums=0, compiler_options=_OPTIONS)
     state = (weights, *(jax.tree.map(jnp.zeros_like, weights) for _ in range(2)), jnp.zeros(()))
 
     def step():
@@ -72,5 +74,5 @@ def build(name):
     forward = {"mlp": mlp, "pointwise": pointwise_chain}.get(name, transformer)
     if name in workloads.TRAINED:
         return adam_training(forward, weights, *batch)
-    jitted = jax.jit(lambda weights, x: jnp.square(forward(weights, x)).mean())
+    jitted = jax.jit(lambda w, x: jnp.square(forward(w, x)).mean(), compiler_options=_OPTIONS)
     return lambda: float(jitted(weights, *batch))

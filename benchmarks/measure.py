@@ -26,10 +26,8 @@ def prepare(name):
     if name in OURS:
         import torchtpu  # noqa: F401
 
-        if name == "compile":
-            return Contender("tpu", torch.compile)
-        torch.tpu.set_eager_mode(name)
-        return Contender("tpu")
+        torch.tpu.set_eager_mode("fused" if name == "compile" else name)
+        return Contender("tpu", torch.compile) if name == "compile" else Contender("tpu")
     if name == "torch-xla":
         import torch_xla
 

@@ -40,11 +40,28 @@ def _svd(results, args, kwargs):
     return _factored(*results)
 
 
+def _selected(dim_position):
+    """The values, and the elements that the indices point at."""
+
+    def canonical_form(results, args, kwargs):
+        x, (values, indices) = args[0], results
+        dim = args[dim_position] if len(args) > dim_position else kwargs.get("dim", -1)
+        return values, x.gather(
+            dim, indices if indices.dim() == x.dim() else indices.unsqueeze(dim)
+        )
+
+    return canonical_form
+
+
+_ANY_TIE = "any of several equal elements may be the one that is indexed"
 _UP_TO_PHASE = "each vector is defined up to its sign, and those of equal values up to a rotation"
 
 # Results that mathematics does not make unique: {entry: (function that makes them so, reason)}.
 # The function gets the results, the positional arguments and the keyword arguments.
 NOT_UNIQUE = {
+    "kthvalue": (_selected(2), _ANY_TIE),
+    "mode": (_selected(1), _ANY_TIE),
+    "topk": (_selected(2), _ANY_TIE),
     "linalg.eigh": (_eigh, _UP_TO_PHASE),
     "linalg.svd": (_linalg_svd, _UP_TO_PHASE),
     "svd": (_svd, _UP_TO_PHASE),

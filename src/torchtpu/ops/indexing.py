@@ -100,6 +100,7 @@ def _combined(x: Array, key: Key, source: Scalar, method: str) -> Array:
         method = {"add": "max", "multiply": "min"}.get(method, method)
     elif method in ("add", "multiply") and x.size <= _WIDENING_LIMIT * _count(x, key):
         x = widen(x)
+    x = lax.optimization_barrier(x)  # Otherwise a reshape before a one-row write costs a copy.
     updated: Array = getattr(x.at[key], method)(cast(source, x.dtype), mode="drop")
     return updated
 

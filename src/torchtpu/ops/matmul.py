@@ -26,7 +26,11 @@ def contract(x: Array, y: Array, dimensions: lax.DotDimensionNumbers) -> Array:
 @lowering(aten.mm, aten.bmm, aten.mv, aten.dot)
 def matmul(x: Array, y: Array, out_dtype: DType = None) -> Array:
     batch = tuple(range(x.ndim - 2))
-    return contract(x, y, (((x.ndim - 1,), (len(batch),)), (batch, batch)))
+    x_axis, y_axis = x.ndim - 1, len(batch)
+    # XLA would copy a transposed weight to multiply it by one row. Two transposes cancel.
+    if context.is_transposed(y):
+        y, y_axis = y.mT, y_axis + 1
+    return contract(x, y, (((x_axis,), (y_axis,)), (batch, batch)))
 
 
 @lowering(aten.vdot)

@@ -11,6 +11,7 @@ from torchtpu.runtime.statistics import totals
 
 # Otherwise XLA drops a rounding to bfloat16 that the program asked for.
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
+_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # The CPU's older emitters start faster. The newer ones compile identical kernels only once.
 _SMALL_CPU_PROGRAM_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 _SMALL_PROGRAM_EQUATIONS = 40
@@ -24,8 +25,10 @@ def lower(
     with client.pinned_settings(), jax.default_device(device):
         traced = jax.jit(function, donate_argnums=donated, keep_unused=True).trace(*arguments)
         lowered = traced.lower()
-    is_small = device.platform == "cpu" and len(traced.jaxpr.eqns) <= _SMALL_PROGRAM_EQUATIONS
-    return lowered, _OPTIONS | (_SMALL_CPU_PROGRAM_OPTIONS if is_small else {})
+    if device.platform != "cpu":
+        return lowered, _OPTIONS
+    is_small = len(traced.jaxpr.eqns) <= _SMALL_PROGRAM_EQUATIONS
+    return lowered, _OPTIONS | _CPU_OPTIONS | (_SMALL_CPU_PROGRAM_OPTIONS if is_small else {})
 
 
 def compile_function(
