@@ -48,7 +48,8 @@ def _cases_of(suite, info):
 
 def _trials(info, run, dtype, requires_grad=False):
     options = {"num_input_tensors": [3]} if info.name.startswith("_foreach") else {}
-    for sample in info.sample_inputs("cpu", dtype, requires_grad=requires_grad, **options):
+    # `sample_inputs` would walk the call stack, which takes as long as the compiles.
+    for sample in info.sample_inputs_func(info, "cpu", dtype, requires_grad, **options):
         call = ((sample.input, *sample.args), dict(sample.kwargs))
         call[1].pop("zero_size", None)
         if all(tensor.layout == torch.strided for tensor in tensors_in(call)):
@@ -154,7 +155,7 @@ def _gradient(info, call, sample):
 
 
 def _error_trials(info):
-    for error_input in info.error_inputs("cpu"):
+    for error_input in info.error_inputs_func(info, "cpu"):
         yield functools.partial(_noted, _raises, info, None, error_input.sample_input)
 
 

@@ -13,6 +13,7 @@ from torchtpu.native import core
 from torchtpu.ops import table
 from torchtpu.runtime import client, errors, transfers
 
+_MOST_BYTES_AHEAD_ON_CPU = 32 << 20
 _lock = threading.Lock()
 
 
@@ -25,6 +26,9 @@ def start() -> None:
 def _start_once() -> None:
     fallback.is_refused()  # A bad value is reported now, not at some later op.
     core().set_memory_size(client.total_memory(), client.total_memory())
+    # An idle accelerator costs more than an idle CPU client, whose memory is the host's.
+    is_cpu = client.device().platform == "cpu"
+    core().set_most_bytes_ahead(_MOST_BYTES_AHEAD_ON_CPU if is_cpu else client.total_memory() // 4)
     core().set_hooks(
         {
             "find_operator": _find_operator,

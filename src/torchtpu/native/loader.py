@@ -29,7 +29,8 @@ _BUILD_SCRIPT = f"""
 import sys
 from torch.utils.cpp_extension import load
 load("{_NAME}", [sys.argv[1] + "/core.cpp"], extra_include_paths=[sys.argv[2]],
-     extra_cflags=["-O2", "-g0", "-std=c++20", "-fvisibility=hidden"], build_directory=sys.argv[1])
+     extra_cflags=["-O2", "-g0", "-std=c++20", "-fvisibility=hidden", "-fno-plt"],
+     build_directory=sys.argv[1])
 """
 
 

@@ -14,7 +14,18 @@ inline uint64_t mix(uint64_t state, uint64_t word) {
 }
 
 // Keys are compared word by word, so a hash collision never picks a wrong entry.
-using Key = c10::SmallVector<int64_t, 24>;
+struct Key : c10::SmallVector<int64_t, 24> {
+  using SmallVector::SmallVector;
+
+  // For a few words a loop beats the call to memmove in append().
+  template <class Words = std::initializer_list<int64_t>>
+  void add(const Words& words) {
+    reserve(size() + words.size());
+    int64_t* next = end();
+    set_size(size() + words.size());
+    for (int64_t word : words) *next++ = word;
+  }
+};
 
 struct KeyHash {
   size_t operator()(const Key& key) const {

@@ -92,6 +92,7 @@ auto& executables = immortal<Cache<std::shared_ptr<Executable>>>(kExecutablesPer
 auto& unread_checks = immortal<std::deque<UnreadChecks>>();
 auto& unfinished = immortal<std::vector<std::weak_ptr<Value>>>();
 auto& unreported = immortal<PyRef>();
+size_t bytes_ahead = 0;
 
 void fail(Value& value, const PyRef& error) {
   value.set_buffer(nullptr);
@@ -154,6 +155,22 @@ void remember_unfinished(const Segment& segment) {
   }
 }
 
+void wait_for_unfinished() {
+  ++counters.syncs;
+  bytes_ahead = 0;
+  while (!unfinished.empty()) {
+    const ValuePtr value = unfinished.back().lock();
+    unfinished.pop_back();
+    const PyRef buffer = value ? value->buffer : nullptr;
+    try {
+      if (buffer) handle(buffer).attr("block_until_ready")();
+    } catch (...) {
+      fail(*value, current_error());
+      if (!unreported) unreported = value->error;
+    }
+  }
+}
+
 void pop(size_t count) {
   std::lock_guard lock(tape.mutex);
   tape.pop(count);
@@ -177,6 +194,7 @@ void execute(const Segment& segment, Executable& executable) {
   static const py::handle consume = py::str("consume_with_handlers").release();
   py::list results = handle(executable.execute)(arguments).attr(consume)(handle(executable.handlers));
   ++counters.launches;
+  bytes_ahead += executable.working_bytes;
   for (int input : executable.donated) segment.inputs[input]->set_buffer(nullptr);
   for (size_t i = 0; i < executable.outputs.size(); ++i) {
     segment.produced[executable.outputs[i]]->set_buffer(hold(results[i]));
@@ -257,6 +275,11 @@ void launch_due_segments() {
     const uint64_t launched = tape.launched();
     lock.unlock();
     if (nodes.empty()) break;
+    // A queued program holds its results' memory, so micro-batches must not pile up.
+    if (nodes[0]->follows_backward && bytes_ahead > settings.most_bytes_ahead) {
+      wait_for_unfinished();
+      continue;
+    }
     if (launch_together(nodes)) continue;
     for (size_t i = 0; i < nodes.size() && tape.launched() == launched + i; ++i) {
       launch_together(nodes[i]);
@@ -295,17 +318,7 @@ void synchronize() {
   ensure_started();
   LaunchLock lock;
   launch_everything();
-  ++counters.syncs;
-  for (const auto& entry : std::exchange(unfinished, {})) {
-    const ValuePtr value = entry.lock();
-    const PyRef buffer = value ? value->buffer : nullptr;
-    try {
-      if (buffer) handle(buffer).attr("block_until_ready")();
-    } catch (...) {
-      fail(*value, current_error());
-      if (!unreported) unreported = value->error;
-    }
-  }
+  wait_for_unfinished();
   read_checks(0);
   release_dropped();
   raise_unreported();
@@ -324,6 +337,7 @@ PyRef buffer_of(const Value& value) {
   LaunchLock lock;
   launch_everything();
   ++counters.syncs;
+  bytes_ahead = 0;
   read_checks(0);
   raise_unreported();
   if (value.error) raise_copy(value.error);

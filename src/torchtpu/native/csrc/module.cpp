@@ -65,6 +65,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("forget_executables", forget_executables);
   module.def("default_generator", default_generator);
   module.def("exchange_precision", [](int precision) { return settings.precision.exchange(precision); });
+  module.def("set_most_bytes_ahead", [](size_t nbytes) { settings.most_bytes_ahead = nbytes; });
   module.def("counters", [] {
     return std::tuple(counters.ops.load(), counters.launches.load(), counters.syncs.load());
   });

@@ -21,12 +21,14 @@ auto& plan_cache = immortal<Cache<std::shared_ptr<const Plan>>>(kPlansPerGenerat
 
 enum Tag : int64_t { kNone, kInt, kDouble, kBool, kComplex, kText, kList, kOperand, kOnDevice, kOnHost };
 
+enum Precision { kDefaultPrecision, kHighPrecision, kHighestPrecision };
+
 int matmul_precision() {
   if (settings.precision >= 0) return settings.precision;
   switch (at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL)) {
-    case at::Float32Precision::BF16: return 0;
-    case at::Float32Precision::TF32: return 1;
-    default: return 2;
+    case at::Float32Precision::BF16: return kDefaultPrecision;
+    case at::Float32Precision::TF32: return kHighPrecision;
+    default: return kHighestPrecision;
   }
 }
 
@@ -43,15 +45,17 @@ bool is_same_double(const c10::IValue& first, const c10::IValue& second) {
 
 // One call's arguments, sorted into device tensors, operands and the key for all the rest.
 struct Call {
-  Call(const void* op, c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<Recorder::Parameter> parameters)
-      : key{reinterpret_cast<int64_t>(op), static_cast<int64_t>(c10::get_default_dtype_as_scalartype()),
-            precision, check_finite} {
+  Call(const void* op, c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<Recorder::Parameter> parameters,
+       bool may_multiply_matrices)
+      : precision(may_multiply_matrices ? matmul_precision() : kHighestPrecision) {
+    key.add({reinterpret_cast<int64_t>(op), static_cast<int64_t>(c10::get_default_dtype_as_scalartype()), precision,
+             check_finite});
     for (size_t i = 0; i < arguments.size(); ++i) add(arguments[i], parameters[i]);
   }
 
   void add(const c10::IValue& value, const Recorder::Parameter& parameter) {
     if (value.isList()) {
-      key.append({kList, static_cast<int64_t>(value.toListRef().size())});
+      key.add({kList, static_cast<int64_t>(value.toListRef().size())});
       const auto items = value.toListRef();
       // An optimizer's scalars are usually one value. As one operand, its kernels compile once.
       const bool is_uniform = parameter.is_operand && items.size() > 1 && items[0].isDouble() &&
@@ -78,7 +82,7 @@ struct Call {
       return tensors.push_back(&tensor);
     }
     const bool is_wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    key.append({kOnHost, static_cast<int64_t>(tensor.device().type()),
+    key.add({kOnHost, static_cast<int64_t>(tensor.device().type()),
                 static_cast<int64_t>(tensor.scalar_type()), tensor.dim(), is_wrapped});
     if (!tensor.is_cpu() || tensor.dim() > 0) return;
     static const Recorder::Parameter always_operand{true, {}};
@@ -88,32 +92,32 @@ struct Call {
   void add_number(const c10::Scalar& number, const Recorder::Parameter& parameter) {
     const bool is_real = number.isFloatingPoint() || number.type() == at::kLong;
     if (is_real && parameter.is_operand && !std::ranges::count(parameter.special_values, number.toDouble())) {
-      key.append({kOperand, number.isFloatingPoint()});
+      key.add({kOperand, number.isFloatingPoint()});
       numbers.push_back(number);
       operand_leaves.push_back(leaves);
     } else if (number.isBoolean()) {
-      key.append({kBool, number.toBool()});
+      key.add({kBool, number.toBool()});
     } else if (number.isIntegral(false)) {
       const bool is_huge = number.type() != at::kLong;
-      key.append({kInt, is_huge, is_huge ? static_cast<int64_t>(number.toUInt64()) : number.toLong()});
+      key.add({kInt, is_huge, is_huge ? static_cast<int64_t>(number.toUInt64()) : number.toLong()});
     } else {
       const auto parts = number.toComplexDouble();
-      key.append({number.isComplex() ? kComplex : kDouble, std::bit_cast<int64_t>(parts.real()),
+      key.add({number.isComplex() ? kComplex : kDouble, std::bit_cast<int64_t>(parts.real()),
                   std::bit_cast<int64_t>(parts.imag())});
     }
   }
 
   void add_text(std::string_view text) {
-    key.append({kText, static_cast<int64_t>(text.size())});
-    key.append(text.begin(), text.end());
+    key.add({kText, static_cast<int64_t>(text.size())});
+    key.add(text);
   }
 
   void add_device(c10::Device device) {
     check_device(device);
-    key.append({kInt, static_cast<int64_t>(device.type())});
+    key.add({kInt, static_cast<int64_t>(device.type())});
   }
 
-  const int precision = matmul_precision();
+  const int precision;
   const bool check_finite = settings.check_finite;
   Key key;
   c10::SmallVector<const at::Tensor*, 8> tensors;
@@ -141,17 +145,18 @@ struct Operands {
       Key geometry = view_key(*tensor, cell);
       views.push_back(view_cache.find(geometry));
       if (!views.back()) unseen.push_back(std::move(geometry));
-      else key.append({views.back()->digest, first, tensor->storage_offset() - call.tensors[first]->storage_offset()});
+      else key.add({views.back()->digest, first, tensor->storage_offset() - call.tensors[first]->storage_offset()});
     }
   }
 
   // eager/planner.py's `describe_view` reads these words.
   static Key view_key(const at::Tensor& tensor, const Cell& cell) {
-    Key key{cell.value == nullptr, static_cast<int64_t>(cell.type.dtype), static_cast<int64_t>(tensor.scalar_type()),
-            tensor.is_conj(), tensor.is_neg(), tensor.storage_offset(), tensor.dim()};
-    key.append(tensor.sizes().begin(), tensor.sizes().end());
-    key.append(tensor.strides().begin(), tensor.strides().end());
-    key.append(cell.type.shape.begin(), cell.type.shape.end());
+    Key key;
+    key.add({cell.value == nullptr, static_cast<int64_t>(cell.type.dtype), static_cast<int64_t>(tensor.scalar_type()),
+             tensor.is_conj(), tensor.is_neg(), tensor.storage_offset(), tensor.dim()});
+    key.add(tensor.sizes());
+    key.add(tensor.strides());
+    key.add(cell.type.shape);
     return key;
   }
 
@@ -226,8 +231,9 @@ Scalars pack_scalars(const c10::OperatorHandle& op, const Plan& plan, const Call
 }
 
 // Returns whether a segment is now due.
-bool append_node(std::shared_ptr<const Plan> plan, Scalars scalars, c10::ArrayRef<Cell*> cells) {
-  Node node;
+bool append_node(const std::shared_ptr<const Plan>& plan, Scalars&& scalars, c10::ArrayRef<Cell*> cells) {
+  Node& node = tape.start_node();
+  node.plan = plan;
   node.scalars = std::move(scalars);
   for (int tensor : plan->inputs) node.inputs.push_back(cells[tensor]->value);
   // Count the reads first, so that a replaced buffer is seen to be held by the tape.
@@ -241,8 +247,7 @@ bool append_node(std::shared_ptr<const Plan> plan, Scalars scalars, c10::ArrayRe
     cell.assign(value);
     cell.type = output.type;
   }
-  node.plan = std::move(plan);
-  return tape.append(std::move(node));
+  return tape.finish_node();
 }
 
 void replace_arguments(const Plan& plan, const Call& call, c10::ArrayRef<at::Tensor> created,
@@ -269,8 +274,9 @@ void replace_arguments(const Plan& plan, const Call& call, c10::ArrayRef<at::Ten
 // PyTorch bumps versions above the backend, except for tensors in a list.
 void bump_versions_in_lists(const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!arguments[i].isTensorList()) continue;
     const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
-    if (!alias || !alias->isWrite() || !arguments[i].isTensorList()) continue;
+    if (!alias || !alias->isWrite()) continue;
     for (const c10::IValue& item : arguments[i].toListRef()) {
       if (!item.toTensor().is_inference()) item.toTensor().unsafeGetTensorImpl()->bump_version();
     }
@@ -296,6 +302,7 @@ void Recorder::describe(const c10::OperatorHandle& op) {
   }
   if (described_) return;  // The GIL orders this with another thread's first call.
   parameters_ = std::move(parameters);
+  is_pointwise_ = op.hasTag(at::Tag::pointwise);
   described_ = true;
 }
 
@@ -303,7 +310,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
   ensure_started();
   if (!described_) describe(op);
   const auto arguments = torch::jit::last(*stack, parameters_.size());
-  const Call call(this, arguments, parameters_);
+  const Call call(this, arguments, parameters_, !is_pointwise_);
 
   // Whatever needs Python happens without the mutex, after which the cells are read again.
   for (;;) {

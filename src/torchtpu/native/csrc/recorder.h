@@ -21,6 +21,7 @@ class Recorder final : public c10::OperatorKernel {
   void describe(const c10::OperatorHandle& op);
 
   std::atomic<bool> described_ = false;
+  bool is_pointwise_ = false;
   std::vector<Parameter> parameters_;
 };
 

@@ -47,9 +47,9 @@ Segment::Segment(c10::ArrayRef<Node*> segment_nodes) : nodes(segment_nodes) {
     }
   }
 
-  key.append(live.begin(), live.end());
-  key.append(donatable.begin(), donatable.end());
-  key.append({static_cast<int64_t>(live.size()), static_cast<int64_t>(donatable.size())});
+  key.add(live);
+  key.add(donatable);
+  key.add({static_cast<int64_t>(live.size()), static_cast<int64_t>(donatable.size())});
 }
 
 py::tuple Segment::describe() const {

@@ -2,7 +2,7 @@
 
 #include <c10/util/Exception.h>
 
-#include <map>
+#include <thread>
 
 #include "cache.h"
 
@@ -15,9 +15,24 @@ constexpr size_t kAlignment = 512;
 
 using c10::CachingAllocator::Stat;
 
+// Held for a few instructions at each allocation, where a mutex costs more than they do.
+class SpinLock {
+ public:
+  void lock() {
+    while (is_held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { is_held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> is_held_ = false;
+};
+
 struct Memory {
-  std::mutex mutex;
-  std::map<uintptr_t, Cell*> cells;
+  Memory() { end.address = kEndAddress; }
+
+  SpinLock mutex;
+  // The next cell goes at `next_address`, below `next_cell`.
+  Cell end, *next_cell = &end;
   uintptr_t next_address = kFirstAddress;
   Stat storages, storage_bytes, buffer_bytes;
   size_t total = 0, limit = 0;
@@ -28,16 +43,21 @@ auto& memory = immortal<Memory>();
 size_t address_span(size_t nbytes) { return (nbytes / kAlignment + 1) * kAlignment; }
 
 // Addresses only rise until the range is used up; then the gaps between live cells are reused.
-uintptr_t take_address(size_t nbytes) {
-  const size_t span = address_span(nbytes);
-  for (;;) {
-    if (memory.next_address + span > kEndAddress) memory.next_address = kFirstAddress;
-    auto above = memory.cells.lower_bound(memory.next_address);
-    if (above == memory.cells.end() || memory.next_address + span <= above->first) {
-      return std::exchange(memory.next_address, memory.next_address + span);
-    }
-    memory.next_address = above->first + address_span(above->second->nbytes);
+void give_address(Cell& cell) {
+  while (memory.next_address + address_span(cell.nbytes) > memory.next_cell->address) {
+    const Cell* passed = std::exchange(memory.next_cell, memory.next_cell->above);
+    memory.next_address = passed == &memory.end ? kFirstAddress : passed->address + address_span(passed->nbytes);
   }
+  cell.address = std::exchange(memory.next_address, memory.next_address + address_span(cell.nbytes));
+  cell.above = memory.next_cell;
+  cell.below = std::exchange(cell.above->below, &cell);
+  cell.below->above = &cell;
+}
+
+void take_back_address(Cell& cell) {
+  if (memory.next_cell == &cell) memory.next_cell = cell.above;
+  cell.below->above = cell.above;
+  cell.above->below = cell.below;
 }
 
 void refuse_unless_room(size_t nbytes, size_t used) {
@@ -54,7 +74,7 @@ void delete_cell(void* context) {
   std::unique_ptr<Cell> cell(static_cast<Cell*>(context));
   if (cell->nbytes == 0) return;
   std::lock_guard lock(memory.mutex);
-  memory.cells.erase(cell->address);
+  take_back_address(*cell);
   memory.storages.decrease(1);
   memory.storage_bytes.decrease(cell->nbytes);
 }
@@ -68,8 +88,7 @@ struct Allocator final : c10::DeviceAllocator {
     if (nbytes > 0) {
       std::lock_guard lock(memory.mutex);
       refuse_unless_room(nbytes, 0);  // Fusion may never give the storage a buffer.
-      cell->address = take_address(nbytes);
-      memory.cells.emplace_hint(memory.cells.end(), cell->address, cell.get());
+      give_address(*cell);
       memory.storages.increase(1);
       memory.storage_bytes.increase(nbytes);
     }
@@ -169,10 +188,11 @@ Cell& cell_of(const c10::Storage& storage) {
   static auto& empty = immortal<Cell>();
   if (storage.nbytes() == 0) return empty;
   std::lock_guard lock(memory.mutex);
-  auto found = memory.cells.find(reinterpret_cast<uintptr_t>(pointer.get()));
-  TORCH_CHECK(found != memory.cells.end(), "This tpu storage was made from a raw address, which ",
-              "names no tpu memory. Use a view of the tensor that owns the data.");
-  return *found->second;
+  for (Cell* cell = memory.end.below; cell != &memory.end; cell = cell->below) {
+    if (cell->address == reinterpret_cast<uintptr_t>(pointer.get())) return *cell;
+  }
+  TORCH_CHECK(false, "This tpu storage was made from a raw address, which names no tpu memory. ",
+              "Use a view of the tensor that owns the data.");
 }
 
 c10::DeviceAllocator* device_allocator() {

@@ -57,6 +57,8 @@ struct Cell {
   BufferType type;
   uintptr_t address = 0;
   size_t nbytes = 0;
+  // Cells that have an address form a ring, in the order of their addresses.
+  Cell *below = this, *above = this;
 };
 
 Cell& cell_of(const c10::Storage& storage);

@@ -13,25 +13,24 @@ constexpr size_t kMostStrandedBytes = size_t{128} << 20;
 
 }  // namespace
 
-bool Tape::append(Node node) {
-  if (settings.mode != Mode::Fused || node.plan->runs_alone) {
-    cut();
-    nodes_.push_back(std::move(node));
+bool Tape::finish_node() {
+  Node& node = nodes_.back();
+  const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
+  node.follows_backward = std::exchange(in_backward_, in_backward) && !in_backward;
+  const bool runs_alone = settings.mode != Mode::Fused || node.plan->runs_alone;
+  // Cutting after a backward pass frees its activations before the next forward pass runs.
+  if (runs_alone || node.follows_backward) {
+    end_segment(nodes_.size() - 1);
+    window_ = {};
+  }
+  if (runs_alone) {
     cut();
     return true;
-  }
-
-  // Cutting after a backward pass frees its activations before the next forward pass runs.
-  const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
-  if (std::exchange(in_backward_, in_backward) && !in_backward) {
-    end_segment(nodes_.size());
-    window_ = {};
   }
 
   std::shift_left(window_.begin(), window_.end(), 1);
   window_.back() = node.plan->digest;
   for (uint64_t digest : window_) node.context = mix(node.context, digest);
-  nodes_.push_back(std::move(node));
   cut_at_repeats();
   if (nodes_.size() - ended_ >= kLongestSegment) end_segment(nodes_.size());
   if (stranded_bytes > kMostStrandedBytes) cut();

@@ -16,6 +16,8 @@ struct Settings {
   std::atomic<bool> check_finite = false;
   // Overrides PyTorch's float32 matmul precision unless it is negative.
   std::atomic<int> precision = -1;
+  // After a backward pass, the host waits if it has launched more than this without waiting.
+  std::atomic<size_t> most_bytes_ahead = SIZE_MAX;
 };
 inline Settings settings;
 
@@ -38,6 +40,7 @@ struct Node {
   std::vector<std::pair<ValuePtr, ValuePtr>> replaced;
   Scalars scalars;
   uint64_t context = 0;
+  bool follows_backward = false;
 };
 
 // Never call Python or take the GIL while holding `mutex`. It also guards every cell.
@@ -45,8 +48,9 @@ class Tape {
  public:
   std::mutex mutex;
 
+  Node& start_node() { return nodes_.emplace_back(); }
   // Takes over the node's reads of its inputs. Returns whether a segment is now due.
-  bool append(Node node);
+  bool finish_node();
   // Ends the last segment, and makes every segment due.
   void cut();
   // The first segment's nodes if it is due, or none. They stay on the tape until pop().
