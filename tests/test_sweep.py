@@ -4,9 +4,11 @@ import importlib
 import random
 
 import pytest
+import torch
 
 from sweeps.cases import run_case
 from sweeps.exceptions import KNOWN_FAILURES
+from torchtpu.ops.table import aten
 
 CASES_FROM = {"operators": 400, "modules": 20, "optimizers": 6}
 
@@ -20,3 +22,8 @@ def test_a_slice_of_the_database_agrees_with_the_cpu(suite, monkeypatch):
     assert [outcome for outcome in outcomes if outcome.status == "fail"] == []
     on_device = [outcome.is_correct and not outcome.host_fallbacks for outcome in outcomes]
     assert sum(on_device) >= 0.9 * len(outcomes)
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="ops come and go")
+def test_every_op_with_a_rule_exists():
+    assert aten.absent == set()

@@ -14,7 +14,7 @@ from jax import Array, lax
 from torchtpu.ops import context
 from torchtpu.ops.matmul import contract
 from torchtpu.ops.numerics import cast, widen
-from torchtpu.ops.table import aten, lowering, precondition, require
+from torchtpu.ops.table import aten, has_kernel, lowering, precondition, require
 
 _HEADS = ((0, 1), (0, 1))
 
@@ -134,3 +134,14 @@ def _check_attention(
     )
     if bias is not None:
         bias.expand(*query.shape[:3], key.size(2))  # Raises unless it broadcasts.
+
+
+def _gradient_shapes(grad: torch.Tensor, *inputs: Any, **_: Any) -> tuple[Any, ...]:
+    return tuple(None if x is None else torch.empty_like(x) for x in inputs[:4])
+
+
+# torch 2.11 has no meta kernel for it.
+if not has_kernel(
+    _backward := aten._scaled_dot_product_fused_attention_overrideable_backward.default, "Meta"
+):
+    torch.library.register_kernel(_backward, "meta", _gradient_shapes)
