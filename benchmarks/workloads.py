@@ -91,7 +91,7 @@ def smollm2(contender):
     positions = itertools.cycle(range(length))
 
     def forward(token):
-        return model(token, past_key_values=cache).logits.max()
+        return model(token, cache=cache).logits.max()
 
     compiled = contender.compile(forward)
 

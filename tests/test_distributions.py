@@ -161,3 +161,13 @@ def test_changing_parameters_do_not_compile():
     warm_up(step)
     step()
     assert torch.tpu.stats()["compiles"] == 0
+
+
+def test_rrelu_draws_slopes_between_its_bounds_and_keeps_them_for_the_gradient():
+    x = torch.full((4000,), -2.0, device="tpu", requires_grad=True)
+    y = torch.nn.functional.rrelu(x, 0.2, 0.4, training=True)
+    y.sum().backward()
+    slopes = x.grad.cpu()
+    torch.testing.assert_close(y.detach().cpu(), -2 * slopes)
+    assert 0.2 <= slopes.min() < 0.21 and 0.39 < slopes.max() <= 0.4
+    assert abs(slopes.mean() - 0.3) < 0.005

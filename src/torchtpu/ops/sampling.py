@@ -274,3 +274,14 @@ def _check_multinomial(weights: torch.Tensor, count: int, replacement: bool, **_
         "cannot sample n_sample > prob_dist.size(-1) samples without replacement",
     )
     require(weights.shape[-1] <= 2**24, "number of categories cannot exceed 2^24")
+
+
+@lowering(aten.rrelu_with_noise.default)
+def random_relu(
+    x: Array, noise: Array, lower: Scalar, upper: Scalar, training: bool, generator: object
+) -> tuple[Array, Array | None]:
+    x = widen(x)
+    if not training:
+        return jnp.where(x > 0, x, x * cast((lower + upper) / 2, x.dtype)), None
+    slopes = jnp.where(x <= 0, uniform(x, lower, upper), 1)
+    return x * slopes, slopes
