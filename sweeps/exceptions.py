@@ -1,9 +1,31 @@
 """Every entry that the sweep treats specially, with the reason."""
 
-# Entries that disagree with the CPU: {(entry, check): reason}. They count as failures.
+import re
+
+_HALVES = "bfloat16|float16"
+_AS_ON_CUDA = "saved statistics are float32, and are kept in eval mode, as on CUDA"
+_NO_COMPLEX32 = "XLA has no complex32"
+_ROUNDING = "a few elements differ by float32 rounding"
+_AT_POLES = "the CPU gives a finite value at some poles"
+_BESSEL = "it differs from the CPU in the seventh digit"
+
+# Entries that disagree with the CPU: {entry: (regex for checks, reason)}. They count as failures.
 KNOWN_FAILURES = {
-    ("addbmm", "in-place"): "the CPU resizes a self that is too small, where the device raises",
-    ("matrix_exp", "float16"): "the CPU returns NaNs for ordinary matrices of this dtype",
+    "_batch_norm_with_update": (_HALVES, _AS_ON_CUDA),
+    "_foreach_pow": ("bool", "bool ** True is int64 by the meta kernel, and bool on the CPU"),
+    "_native_batch_norm_legit": (".*float.*|out|non-contiguous", _AS_ON_CUDA),
+    "addbmm": ("in-place", "the CPU resizes a self that is too small, where the device raises"),
+    "chalf": (".*", _NO_COMPLEX32),
+    "complex": ("float16", _NO_COMPLEX32),
+    "grid_sampler_3d": ("gradient", _ROUNDING),
+    "logcumsumexp": ("gradient", _ROUNDING),
+    "matrix_exp": ("float16", "the CPU returns NaNs for ordinary matrices of this dtype"),
+    "native_batch_norm": (".*float.*|out|non-contiguous", _AS_ON_CUDA),
+    "native_layer_norm": (_HALVES, _AS_ON_CUDA),
+    "polygamma.polygamma_n_1": (_HALVES, _AT_POLES),
+    "polygamma.polygamma_n_4": (_HALVES, _AT_POLES),
+    "special.bessel_j0": ("float64", _BESSEL),
+    "special.bessel_y1": ("float64", _BESSEL),
 }
 
 # Their results are uninitialized memory, so only shapes and dtypes are compared.
@@ -66,6 +88,12 @@ NOT_UNIQUE = {
     "linalg.svd": (_linalg_svd, _UP_TO_PHASE),
     "svd": (_svd, _UP_TO_PHASE),
 }
+
+
+def known_failure(entry, check):
+    """The reason for it, or None."""
+    checks, reason = KNOWN_FAILURES.get(entry, ("", None))
+    return reason if re.fullmatch(checks, check) else None
 
 
 def canonical(name, results, args, kwargs):

@@ -29,8 +29,8 @@ _INTRODUCTION = """\
 databases, `module_db` and `optim_db`) on `tpu` and on the CPU, and compares values, shapes and
 dtypes. The device was XLA's CPU client, not a TPU.
 
-A case is one entry under one check. It tries a seeded choice of up to {samples} of the entry's samples
-that the CPU supports, or all of them for `errors`, and fails if any does. Sparse and CUDA-only
+A case is one entry under one check. It tries a seeded choice of up to {samples} of the entry's
+samples that the CPU supports, or all for `errors`, and fails if any does. Sparse and CUDA-only
 entries are left out. Gradients and variants are in float32. For an op that draws random numbers,
 the sweep compares shapes and dtypes, and `tests/test_distributions.py` checks the values.
 """
@@ -70,7 +70,7 @@ def exceptions_table(outcomes):
     checks = collections.defaultdict(list)
     for outcome in outcomes:
         if outcome.status == "fail":
-            reason = exceptions.KNOWN_FAILURES.get((outcome.entry, outcome.check))
+            reason = exceptions.known_failure(outcome.entry, outcome.check)
             checks[outcome.entry, "failure", reason or outcome.message[:80]].append(outcome.check)
         elif outcome.status == "cpu less accurate":
             checks[outcome.entry, "correct", "the CPU is further from a float64 run"].append(

@@ -8,10 +8,10 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TORCH_TPU_HOST_FALLBACK", "error")
 os.environ["TORCH_TPU_CACHE_DIR"] = _programs = tempfile.mkdtemp(prefix="torchtpu-tests-")
 
-import pytest  # noqa: E402
-import torch  # noqa: E402
+import pytest
+import torch
 
-import torchtpu  # noqa: E402, F401
+import torchtpu  # noqa: F401
 
 
 @pytest.fixture(params=["debug", "strict", "fused"])

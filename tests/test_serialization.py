@@ -76,7 +76,8 @@ def test_a_checkpoint_opens_without_torchtpu(tmp_path):
     torch.save(state("tpu"), tmp_path / "state.pt")
     code = """
         import sys, torch
-        print(torch.load("state.pt", map_location="cpu")["view"].tolist(), "torchtpu" in sys.modules)
+        state = torch.load("state.pt", map_location="cpu")
+        print(state["view"].tolist(), "torchtpu" in sys.modules)
     """
     output = run_python(code, cwd=tmp_path, TORCH_DEVICE_BACKEND_AUTOLOAD=0)
     assert output == f"{state('cpu')['view'].tolist()} False"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from sweeps.cases import run_case
-from sweeps.exceptions import KNOWN_FAILURES
+from sweeps.exceptions import known_failure
 from torchtpu.ops.table import aten
 
 CASES_FROM = {"operators": 400, "modules": 20, "optimizers": 6}
@@ -17,7 +17,7 @@ CASES_FROM = {"operators": 400, "modules": 20, "optimizers": 6}
 def test_a_slice_of_the_database_agrees_with_the_cpu(suite, monkeypatch):
     monkeypatch.delenv("TORCH_TPU_HOST_FALLBACK")
     cases = importlib.import_module(f"sweeps.{suite}").cases()
-    cases = [case for case in cases if (case.entry, case.check) not in KNOWN_FAILURES]
+    cases = [case for case in cases if not known_failure(case.entry, case.check)]
     outcomes = [run_case(case, 1) for case in random.Random(0).sample(cases, CASES_FROM[suite])]
     assert [outcome for outcome in outcomes if outcome.status == "fail"] == []
     on_device = [outcome.is_correct and not outcome.host_fallbacks for outcome in outcomes]

@@ -48,7 +48,8 @@ def load(key: object) -> tuple[Any, Any] | None:
 
 def store(key: object, description: Any, executable: Any) -> None:
     # A CPU executable that came from JAX's own cache serializes without its machine code.
-    is_second_hand = jax.config.jax_compilation_cache_dir and client.device().platform == "cpu"
+    jax_has_cache = jax.config.values["jax_compilation_cache_dir"]
+    is_second_hand = jax_has_cache and client.device().platform == "cpu"
     if is_second_hand or not cache_files.size_limit():
         return
     try:
