@@ -12,7 +12,7 @@ from benchmarks import report, workloads
 
 ROOT = Path(__file__).parent.parent
 RIVALS = {"torch-xla": ["torch_xla==2.9.0"], "torchax": ["torchax==0.0.13", "jax", "flax"]}
-_SECONDS_ALLOWED = 600
+_SECONDS_ALLOWED = 300
 # Large blocks then go back to the system when freed, so that resident memory follows tensors.
 _EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 

@@ -68,7 +68,8 @@ def assert_agree(actual, expected, *, values=True, exact_run=None):
     is_cpu_worse = False
     for position, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         if not isinstance(theirs, torch.Tensor):
-            assert ours == theirs or ours != ours, f"got {ours!r}, expected {theirs!r}"
+            are_nan = ours != ours and theirs != theirs
+            assert ours == theirs or are_nan, f"got {ours!r}, expected {theirs!r}"
             continue
         ours, theirs = ours.detach().cpu(), theirs.detach()
         assert ours.shape == theirs.shape, f"shape {ours.shape}, expected {theirs.shape}"

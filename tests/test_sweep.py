@@ -8,7 +8,7 @@ import torch
 
 from sweeps.cases import run_case
 from sweeps.exceptions import known_failure
-from torchtpu.ops.table import aten
+from torchtpu.ops import table
 
 CASES_FROM = {"operators": 400, "modules": 20, "optimizers": 6}
 
@@ -26,4 +26,4 @@ def test_a_slice_of_the_database_agrees_with_the_cpu(suite, monkeypatch):
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="ops come and go")
 def test_every_op_with_a_rule_exists():
-    assert aten.absent == set()
+    assert table.aten.absent == set()
