@@ -3,6 +3,8 @@
 
 #include <c10/util/SmallVector.h>
 
+#include <array>
+#include <bit>
 #include <cstdint>
 #include <unordered_map>
 
@@ -27,11 +29,12 @@ struct Key : c10::SmallVector<int64_t, 24> {
   }
 };
 
+// The products are independent, so the processor overlaps them.
 struct KeyHash {
   size_t operator()(const Key& key) const {
     uint64_t state = key.size();
-    for (int64_t word : key) state = mix(state, word);
-    return state;
+    for (int64_t word : key) state = std::rotl(state, 23) ^ (word * 0x9E3779B97F4A7C15ULL);
+    return mix(state, 0);
   }
 };
 
@@ -43,9 +46,16 @@ class Cache {
 
   // The pointer is valid until the next make_room().
   Entry* find(const Key& key) {
-    if (auto found = young_.find(key); found != young_.end()) return &found->second;
-    auto node = old_.extract(key);
-    return node ? &young_.insert(std::move(node)).position->second : nullptr;
+    auto*& recent = recent_[KeyHash()(key) % recent_.size()];
+    if (recent && std::ranges::equal(recent->first, key, std::equal_to())) return &recent->second;
+    auto found = young_.find(key);
+    if (found == young_.end()) {
+      auto node = old_.extract(key);
+      if (!node) return nullptr;
+      found = young_.insert(std::move(node)).position;
+    }
+    recent = &*found;
+    return &recent->second;
   }
 
   void insert(const Key& key, Entry entry) { young_.insert_or_assign(key, std::move(entry)); }
@@ -55,16 +65,20 @@ class Cache {
     if (young_.size() < generation_size_) return;
     old_ = std::move(young_);
     young_.clear();
+    recent_ = {};
   }
 
   void clear() {
     young_.clear();
     old_.clear();
+    recent_ = {};
   }
 
  private:
   size_t generation_size_;
   std::unordered_map<Key, Entry, KeyHash> young_, old_;
+  // Shortcuts into `young_`, whose own lookup divides and follows three pointers.
+  std::array<std::pair<const Key, Entry>*, 1024> recent_{};
 };
 
 // Threads may still run ops while the process exits, so shared state is never destroyed.

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/native/Resize.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <bit>
 
@@ -130,13 +131,14 @@ struct Call {
 // What a call's device tensors hold right now. Valid while the tape's mutex is held.
 struct Operands {
   explicit Operands(const Call& call) : key(call.key) {
-    std::unordered_map<const Cell*, int> first_use;  // Only long tensor lists need it.
+    std::optional<ska::flat_hash_map<const Cell*, int>> first_use;
+    if (call.tensors.size() > 16) first_use.emplace(2 * call.tensors.size());
     for (const at::Tensor* tensor : call.tensors) {
       Cell& cell = cell_of(*tensor);
       const int index = cells.size();
       cells.push_back(&cell);
-      const int first = call.tensors.size() > 16 ? first_use.try_emplace(&cell, index).first->second
-                                                 : std::ranges::find(cells, &cell) - cells.begin();
+      const int first =
+          first_use ? first_use->emplace(&cell, index).first->second : std::ranges::find(cells, &cell) - cells.begin();
       aliases.push_back(first);
       if (cell.value && cell.value->staged.defined()) {
         staged = tensor;
@@ -345,9 +347,10 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
     }
     const bool is_due =
         plan->step && append_node(plan, pack_scalars(op, *plan, call, operands), operands.cells);
+    // The mutex orders these, so no atomic addition is needed.
+    counters.ops.store(counters.ops.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     lock.unlock();
 
-    ++counters.ops;
     bump_versions_in_lists(op.schema(), arguments);
     if (is_due) launch_due();
     return replace_arguments(*plan, call, created, arguments.size(), *stack);
