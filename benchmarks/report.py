@@ -54,7 +54,7 @@ def times_table(steps, field, scale):
         if not agrees(row, contender):
             return "disagrees" if row[contender] else "fails"
         value = row[contender][field] * scale
-        return f"{value:.3g}" if value < 1000 else f"{value:.0f}"
+        return f"{value:.3g}" if value < 100 else f"{value:.0f}"
 
     rows = [
         [label, *(cell(row, name) for row in steps.values())] for name, label in CONTENDERS.items()
