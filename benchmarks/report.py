@@ -144,7 +144,7 @@ def plot(steps, path):
     axes.set(
         yscale="log", ylabel="Speed over PyTorch CPU eager", title="Measured on a CPU, not on a TPU"
     )
-    axes.set_xticks(range(len(steps)), steps)
+    axes.set_xticks(range(len(steps)), steps, rotation=20)
     figure.legend(loc="outside right center")
     figure.savefig(path, dpi=90)
 
