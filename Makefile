@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint sweep bench
+.PHONY: install demo test lint sweep sweep-tpu bench
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -28,7 +28,12 @@ lint: install
 sweep: install
 	mkdir -p build && rm -f build/sweep.jsonl
 	$(BIN)/python -m sweeps --output build/sweep.jsonl
-	$(BIN)/python -m sweeps.report build/sweep.jsonl > docs/operators.md
+	$(BIN)/python -m sweeps.report build/sweep.jsonl
+
+sweep-tpu: install
+	mkdir -p build && rm -f build/sweep-tpu.jsonl
+	$(BIN)/python -m sweeps --suites tpu --samples 2 --output build/sweep-tpu.jsonl
+	$(BIN)/python -m sweeps.report build/sweep-tpu.jsonl
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -15,19 +15,24 @@ DTYPES = ("float32", "int64", "bool", "bfloat16", "float16", "float64", "complex
 _FOREACH_DATABASES = ("unary", "binary", "pointwise", "reduce", "other")
 
 
-def cases():
+def entries():
     for info in databases.op_db:
         if not exceptions.is_sparse_or_cuda_only(info.full_name):
-            yield from _cases_of("ops", info)
+            yield "ops", info
     for family in _FOREACH_DATABASES:
         for info in getattr(databases, f"foreach_{family}_op_db"):
-            yield from _cases_of("foreach", info)
+            yield "foreach", info
+
+
+def cases():
+    for suite, info in entries():
+        yield from _cases_of(suite, info)
 
 
 def _cases_of(suite, info):
     def case(check, run, dtype=torch.float32, **options):
         return Case(
-            suite, info.full_name, check, functools.partial(_trials, info, run, dtype, **options)
+            suite, info.full_name, check, functools.partial(trials, info, run, dtype, **options)
         )
 
     supported = info.supported_dtypes("cpu")
@@ -46,7 +51,7 @@ def _cases_of(suite, info):
         yield Case(suite, info.full_name, "errors", functools.partial(_error_trials, info))
 
 
-def _trials(info, run, dtype, requires_grad=False):
+def trials(info, run, dtype, requires_grad=False):
     options = {"num_input_tensors": [3]} if info.name.startswith("_foreach") else {}
     # `sample_inputs` would walk the call stack, which takes as long as the compiles.
     for sample in info.sample_inputs_func(info, "cpu", dtype, requires_grad, **options):
@@ -64,7 +69,7 @@ def _noted(run, info, call, sample):
         raise
 
 
-def _on_device(info, call):
+def on_device(info, call):
     args, kwargs = copied(call, "tpu")
     kept = exceptions.STAYS_ON_CPU.get(info.name, ())
     return [call[0][i] if i in kept else value for i, value in enumerate(args)], kwargs
@@ -74,7 +79,7 @@ def _compare(info, call, function):
     """`function(args, kwargs)` must give the same on both devices."""
     expected = on_cpu(function, *copied(call, "cpu"))
     is_random = _drew_numbers(function, call)
-    actual = function(*_on_device(info, call))
+    actual = function(*on_device(info, call))
     assert_agree(
         actual,
         expected,
@@ -170,7 +175,7 @@ def _raises(info, _, sample):
         expected = error
     else:
         raise NotApplicable
-    args, kwargs = _on_device(info, call)
+    args, kwargs = on_device(info, call)
     try:
         info.op(*args, **kwargs)
         torch.tpu.synchronize()

@@ -1,6 +1,7 @@
-"""python -m sweeps.report OUTCOMES: print docs/operators.md."""
+"""python -m sweeps.report OUTCOMES: rewrite the half of docs/operators.md that they bear on."""
 
 import collections
+import importlib.metadata
 import json
 import sys
 from pathlib import Path
@@ -25,7 +26,8 @@ _TARGETS = {
 _INTRODUCTION = """\
 # Operators
 
-`make sweep` writes this page. It runs the test databases of torch {version} (`op_db`, the foreach
+`make sweep` writes this page, but for its last section. \
+It runs the test databases of torch {version} (`op_db`, the foreach
 databases, `module_db` and `optim_db`) on `tpu` and on the CPU, and compares values, shapes and
 dtypes. The device was XLA's CPU client, not a TPU.
 
@@ -33,6 +35,13 @@ A case is one entry under one check. It tries a seeded choice of up to {samples}
 samples that the CPU supports, or all for `errors`, and fails if any does. Sparse and CUDA-only
 entries are left out. Gradients and variants are in float32. For an op that draws random numbers,
 the sweep compares shapes and dtypes, and `tests/test_distributions.py` checks the values.
+"""
+_PAGE = Path(__file__).parent.parent / "docs" / "operators.md"
+_TPU_HEADING = "## Compiled for v6e\n"
+_TPU_INTRODUCTION = """\
+`make sweep-tpu` writes this section. It takes each entry's programs, forward and backward, for up
+to {samples} samples that are not empty, and compiles them for v6e with libtpu {version}, at the
+effort that a real chip would use. None of them ran on a TPU.
 """
 
 
@@ -116,5 +125,39 @@ def page(outcomes):
     )
 
 
+def tpu_section(outcomes):
+    groups = collections.defaultdict(list)
+    for outcome in outcomes:
+        groups[outcome.suite.split()[0], outcome.check].append(outcome)
+    rows = []
+    for names, cases in groups.items():
+        on_host = sum(case.is_correct and bool(case.host_fallbacks) for case in cases)
+        failed = sum(not case.is_correct for case in cases)
+        rows.append(
+            [*names, *map(str, (len(cases), len(cases) - on_host - failed, on_host, failed))]
+        )
+    failures = [[f"`{o.entry}`", o.check, o.message[:120]] for o in outcomes if not o.is_correct]
+    samples, version = max(o.samples for o in outcomes), importlib.metadata.version("libtpu")
+    return "\n".join(
+        [
+            _TPU_INTRODUCTION.format(samples=samples, version=version),
+            table(["Suite", "Dtype", "Cases", "Compiles for v6e", "On the host", "Refused"], rows),
+            "On a TPU these run on the host, for at least one sample:\n",
+            fallbacks_table(outcomes),
+            *([table(["Refused", "Dtype", "Reason"], failures)] if failures else []),
+        ]
+    )
+
+
+def main(path):
+    outcomes = load(path)
+    first, _, second = _PAGE.read_text().partition(f"\n{_TPU_HEADING}\n")
+    if outcomes[0].suite.endswith("v6e"):
+        second = tpu_section(outcomes)
+    else:
+        first = page(outcomes)
+    _PAGE.write_text(f"{first}\n{_TPU_HEADING}\n{second}")
+
+
 if __name__ == "__main__":
-    print(page(load(sys.argv[1])), end="")
+    main(sys.argv[1])

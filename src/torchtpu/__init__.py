@@ -4,9 +4,10 @@ import torch as _torch  # noqa: F401  First, because it may import us through it
 
 import _torchtpu_boot
 from torchtpu.compile import export
+from torchtpu.preflight import estimate
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "export"]
+__all__ = ["__version__", "estimate", "export"]
 
 if _torchtpu_boot.registers_on_import:
     from torchtpu.compile.defaults import install as _install_compile_defaults

@@ -2,10 +2,14 @@
 
 import argparse
 import sys
+from pathlib import Path
 
 from torchtpu import native
+from torchtpu.cli.check import check
+from torchtpu.cli.doctor import doctor
 from torchtpu.native.folders import program_folder
 from torchtpu.runtime import cache_files
+from torchtpu.runtime.chips import CHIPS
 
 
 def _build() -> None:
@@ -26,6 +30,12 @@ def _cache_clear() -> None:
     print(f"Removed {count} programs from {program_folder()}")
 
 
+def _selftest() -> int:
+    from torchtpu.cli.selftest import selftest  # Builds the core, which the others do not need.
+
+    return selftest()
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("torchtpu", description="Tools for PyTorch's tpu device.")
     commands = parser.add_subparsers(required=True, metavar="command")
@@ -35,13 +45,26 @@ def _parser() -> argparse.ArgumentParser:
     actions = cache.add_subparsers(required=True, metavar="action")
     actions.add_parser("info", help="show its folder and size").set_defaults(run=_cache_info)
     actions.add_parser("clear", help="remove every program").set_defaults(run=_cache_clear)
+    commands.add_parser("doctor", help="show the set-up and its faults").set_defaults(run=doctor)
+    test = commands.add_parser("selftest", help="check and time the device that is present")
+    test.set_defaults(run=_selftest)
+
+    checker = commands.add_parser("check", help="find what a script would meet on a TPU")
+    checker.add_argument("--chip", default="v6e", help=f"{', '.join(CHIPS)} (default: v6e)")
+    checker.add_argument(
+        "--steps", type=int, default=20, help="stop after this many; 0 for no limit (default: 20)"
+    )
+    checker.add_argument("--json", action="store_true", help="print the report as JSON")
+    checker.add_argument("script", type=Path)
+    checker.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the script")
+    checker.set_defaults(run=check)
     return parser
 
 
 def main() -> int:
+    options = vars(_parser().parse_args())
     try:
-        _parser().parse_args().run()
+        return options.pop("run")(**options) or 0
     except (OSError, RuntimeError, ValueError) as error:
         print(f"torchtpu: error: {error}", file=sys.stderr)
-        return 1
-    return 0
+        return 2

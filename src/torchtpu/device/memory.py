@@ -4,12 +4,17 @@
 those of the device buffers that exist. *Reserved* is the larger of the two.
 """
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from torchtpu.device.selection import Device, get_device_properties, init, set_device
 from torchtpu.native import core
+
+_fraction = 1.0
 
 
 def memory_stats(device: Device = None) -> dict[str, Any]:
@@ -55,5 +60,17 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
     """Raise `torch.OutOfMemoryError` beyond this share of the device's memory."""
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid memory fraction {fraction}. It must be between 0 and 1.")
-    total = get_device_properties(device).total_memory
+    global _fraction
+    total, _fraction = get_device_properties(device).total_memory, fraction
     core().set_memory_size(total, int(total * fraction))
+
+
+@contextlib.contextmanager
+def unlimited() -> Iterator[None]:
+    """For buffers that hold no data. The peak figures start again afterwards."""
+    core().set_memory_size(get_device_properties().total_memory, sys.maxsize)
+    try:
+        yield
+    finally:
+        set_per_process_memory_fraction(_fraction)
+        reset_peak_memory_stats()

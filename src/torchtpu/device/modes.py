@@ -4,7 +4,6 @@ import enum
 import types
 
 from torchtpu.native import core
-from torchtpu.runtime import environment
 
 
 class EagerMode(enum.Enum):
@@ -67,22 +66,6 @@ class ModuleWithMode(types.ModuleType):
     @eager_mode.setter
     def eager_mode(self, mode: EagerMode | str) -> None:
         set_eager_mode(mode)
-
-
-def from_environment() -> tuple[EagerMode, bool]:
-    """The initial mode, and whether to check for NaN and Inf."""
-    check_finite = environment.flag("TORCH_TPU_CHECK_FINITE")
-    if name := environment.choice(
-        "TORCH_TPU_MODE", [name.lower() for name in EagerMode.__members__]
-    ):
-        mode = _parse(name)
-    elif check_finite or environment.flag("TORCH_TPU_LAUNCH_BLOCKING"):
-        mode = EagerMode.DEBUG
-    else:
-        mode = EagerMode.FUSED if environment.flag("TORCH_TPU_DEFER_AND_FUSE") else EagerMode.STRICT
-    if check_finite and mode is not EagerMode.DEBUG:
-        raise ValueError("TORCH_TPU_CHECK_FINITE needs TORCH_TPU_MODE to be debug, or unset.")
-    return mode, check_finite
 
 
 def _parse(mode: object) -> EagerMode:

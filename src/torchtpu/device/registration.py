@@ -7,7 +7,7 @@ import torch
 
 from torchtpu.device import modes
 from torchtpu.native import core
-from torchtpu.runtime import platform
+from torchtpu.runtime import environment, platform
 
 _NAME = "tpu"
 
@@ -24,7 +24,7 @@ def register() -> None:
             "TORCH_DEVICE_BACKEND_AUTOLOAD=0."
         )
     platform.chosen_platform()
-    mode, check_finite = modes.from_environment()
+    mode, check_finite = environment.initial_mode()
     if core().is_too_late():
         raise RuntimeError(
             "torchtpu was imported too late: a backward pass has already run, so autograd can no "

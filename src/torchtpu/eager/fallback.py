@@ -15,10 +15,6 @@ from torchtpu.runtime.notices import warn_once
 from torchtpu.runtime.statistics import totals
 
 
-def is_refused() -> bool:
-    return environment.choice("TORCH_TPU_HOST_FALLBACK", ("warn", "error")) == "error"
-
-
 def run_unclaimed(op: OpOverload, given: Sequence[Any]) -> Any:
     """For ops outside the recorder, such as another library's."""
     if not table.has_kernel(op, "CPU"):
@@ -32,7 +28,7 @@ def run_unclaimed(op: OpOverload, given: Sequence[Any]) -> Any:
 
 def run_on_host(op: OpOverload, given: Sequence[Any], reason: str) -> Any:
     name = op._schema.name
-    if is_refused():
+    if environment.refuses_host_fallback():
         raise NotImplementedError(
             f"{name} would run on the host ({reason}), which TORCH_TPU_HOST_FALLBACK=error "
             "refuses. Unset that variable, or use another op."

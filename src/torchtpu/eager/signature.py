@@ -113,8 +113,10 @@ class Signature:
                 is_double = number.meta.dtype == torch.float64
             else:
                 is_float, is_double = isinstance(number.example, float), is_wide
-            dtype = torch.int64 if not is_float else torch.float64 if is_double else torch.float32
             is_bounded = results and any(number is operand for operand in bounded)
+            if is_bounded and gives_integers and len(bounded) == 1:  # The op only casts it.
+                is_float &= results[0].dtype == torch.uint64
+            dtype = torch.int64 if not is_float else torch.float64 if is_double else torch.float32
             packing.append(Number(dtype, *(_range_of(results[0].dtype) if is_bounded else ())))
         return packing
 

@@ -1,7 +1,10 @@
 """Connects the C++ core to the planner and the runtime, at the device's first use."""
 
+import contextlib
 import functools
 import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch._ops import OpOverload
@@ -11,7 +14,7 @@ from torchtpu.eager import fallback, planner, signature, tiers
 from torchtpu.graph.rules import rule_for
 from torchtpu.native import core
 from torchtpu.ops import table
-from torchtpu.runtime import client, errors, transfers
+from torchtpu.runtime import client, environment, errors, transfers
 
 _MOST_BYTES_AHEAD_ON_CPU = 32 << 20
 _lock = threading.Lock()
@@ -24,24 +27,12 @@ def start() -> None:
 
 @functools.cache
 def _start_once() -> None:
-    fallback.is_refused()  # A bad value is reported now, not at some later op.
+    environment.refuses_host_fallback()  # A bad value is reported now, not at some later op.
     core().set_memory_size(client.total_memory(), client.total_memory())
     # An idle accelerator costs more than an idle CPU client, whose memory is the host's.
     is_cpu = client.device().platform == "cpu"
     core().set_most_bytes_ahead(_MOST_BYTES_AHEAD_ON_CPU if is_cpu else client.total_memory() // 4)
-    core().set_hooks(
-        {
-            "find_operator": _find_operator,
-            "describe_parameters": signature.describe_parameters,
-            "describe_view": planner.describe_view,
-            "make_plan": planner.make_plan,
-            "run_unclaimed": fallback.run_unclaimed,
-            "choose_executable": tiers.choose_executable,
-            "upload": transfers.upload,
-            "download": transfers.download,
-            "explain": errors.explain,
-        }
-    )
+    core().set_hooks(_HOOKS)
     core().claim("aten", sorted(_aten_ops_to_claim()))
     register_optimizer_step_post_hook(_cut_after_step)
 
@@ -51,6 +42,39 @@ def _find_operator(name: str, overload: str) -> OpOverload:
     namespace, packet = name.split("::")
     op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
     return op
+
+
+_HOOKS: dict[str, Callable[..., Any]] = {
+    "find_operator": _find_operator,
+    "describe_parameters": signature.describe_parameters,
+    "describe_view": planner.describe_view,
+    "make_plan": planner.make_plan,
+    "run_unclaimed": fallback.run_unclaimed,
+    "choose_executable": tiers.choose_executable,
+    "upload": transfers.upload,
+    "download": transfers.download,
+    "explain": errors.explain,
+}
+
+
+@contextlib.contextmanager
+def replaced_hooks(**hooks: Callable[..., Any]) -> Iterator[None]:
+    """The ops recorded within the block, and only those, are launched through these hooks."""
+
+    def switch_to(chosen: dict[str, Callable[..., Any]]) -> None:
+        try:
+            core().synchronize()
+        finally:
+            core().forget_executables()
+            _HOOKS.update(chosen)
+            core().set_hooks(chosen)
+
+    previous = {name: _HOOKS[name] for name in hooks}
+    try:
+        switch_to(hooks)
+        yield
+    finally:
+        switch_to(previous)
 
 
 def _aten_ops_to_claim() -> set[str]:

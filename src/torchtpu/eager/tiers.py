@@ -64,6 +64,7 @@ def choose_executable(
     live: Sequence[int],
     donatable: Sequence[int],
     epoch: int,
+    on_schedule: bool = False,
 ) -> tuple[Executable | None, bool]:
     """The executable, or None to run op by op, and whether the launcher may keep the answer."""
     program = Program(calls)
@@ -72,7 +73,9 @@ def choose_executable(
     wanted = program.interface(live, donatable)
     executable = history.best_for(wanted, donatable)
     if not _is_ideal(executable, wanted):
-        executable = _improve(program, history, wanted, donatable) or executable
+        # Fusion changes rounding, so in these the switch must not depend on timing or on the disk.
+        on_schedule |= torch.are_deterministic_algorithms_enabled() or _is_distributed()
+        executable = _improve(program, history, wanted, donatable, on_schedule) or executable
     if executable and not executable.has_launched:
         executable.has_launched = True
         totals.first_launches += 1
@@ -84,11 +87,13 @@ def _is_ideal(executable: Executable | None, wanted: Interface) -> bool:
 
 
 def _improve(
-    program: Program, history: _History, wanted: Interface, donatable: Sequence[int]
+    program: Program,
+    history: _History,
+    wanted: Interface,
+    donatable: Sequence[int],
+    on_schedule: bool,
 ) -> Executable | None:
     is_single = len(program.steps) == 1
-    # Fusion changes rounding, so here the switch must not depend on timing or on the disk.
-    on_schedule = torch.are_deterministic_algorithms_enabled() or _is_distributed()
     must_wait = history.is_compiling or (on_schedule and not history.is_hot)
     if not is_single and (history.has_failed or must_wait):
         return None

@@ -62,7 +62,8 @@ def trace(signature: Signature, precision: int, check_finite: bool) -> Plan:
         scalars_used=used[len(storages) :][: len(scalar_types)],
         checks=effects.checks,
         draws=effects.draws,
-        runs_alone=rule.op in table.GRAPHS,
+        runs_alone=rule.op in table.GRAPHS or bool(effects.host_on_tpu),
+        host_on_tpu=effects.host_on_tpu,
     )
     has_work = bool(tracer.outputs or effects.checks)
     return Plan(

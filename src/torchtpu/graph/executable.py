@@ -24,10 +24,7 @@ class Executable:
         self.execute = loaded.execute_sharded
         self.has_launched = False
 
-        results = [program.slot_types[slot].abstract() for slot in self.outputs]
-        if program.check_count:
-            results.append(jax.ShapeDtypeStruct((program.check_count,), np.bool_))
-        device = client.device()
+        results, device = program.result_types(self.outputs), client.device()
         self.handlers = [jax_internals.result_handler(r.shape, r.dtype, device) for r in results]
 
         words, doubles = program.scalar_counts

@@ -79,6 +79,10 @@ class Program:
             *(jax.ShapeDtypeStruct((count,), dtype) for count, dtype in packed if count),
         ]
 
+    def result_types(self, outputs: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
+        checks = [jax.ShapeDtypeStruct((self.check_count,), np.bool_)] if self.check_count else []
+        return [self.slot_types[slot].abstract() for slot in outputs] + checks
+
     def function(self, outputs: Sequence[int]) -> Callable[..., list[Array]]:
         """Takes `argument_types`. After the outputs comes, if any step checks, which passed."""
 

@@ -30,6 +30,8 @@ class Step:
     draws: int
     # A step that is a whole graph already is not fused with its neighbours.
     runs_alone: bool = False
+    # Why the op would run on the host, if the platform were a TPU.
+    host_on_tpu: str | None = None
 
     def __call__(self, *operands: Array) -> tuple[list[Array], list[Array]]:
         """From buffers and used scalars to new buffers, and whether each check passed."""

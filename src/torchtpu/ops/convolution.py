@@ -25,10 +25,14 @@ def _convolve(
     output_padding: Ints,
     groups: int,
 ) -> Array:
+    if x.dtype == jnp.int64:
+        context.host_on_tpu("a TPU has no int64 convolution")
     rank = weight.ndim - 2
     stride, padding, dilation, output_padding = (
         per_axis(values, rank) for values in (stride, padding, dilation, output_padding)
     )
+    if rank == 3 and dilation[0] > 1 and not transposed:
+        return _by_planes(x, weight, stride, padding, dilation, groups)
     pads = [(pad, pad) for pad in padding]
     if transposed:
         kernel = weight.shape[2:]
@@ -48,6 +52,22 @@ def _convolve(
         feature_group_count=groups,
         precision=context.precision(x.dtype),
     )
+
+
+def _by_planes(
+    x: Array, weight: Array, stride: Ints, padding: Ints, dilation: Ints, groups: int
+) -> Array:
+    """A sum of 2-d convolutions. A TPU's compiler takes minutes over a dilated 3-d window."""
+    x = jnp.pad(widen(x), [(0, 0), (0, 0), (padding[0], padding[0]), (0, 0), (0, 0)])
+    span = x.shape[2] - dilation[0] * (weight.shape[2] - 1)
+    total = jnp.zeros((), x.dtype)
+    for plane in range(weight.shape[2]):
+        start = plane * dilation[0]
+        planes = lax.slice_in_dim(x, start, start + span, stride[0], 2).swapaxes(1, 2)
+        layout = stride[1:], padding[1:], dilation[1:], False, [0], groups
+        y = _convolve(lax.collapse(planes, 0, 2), widen(weight[:, :, plane]), *layout)
+        total += y.reshape(*planes.shape[:2], *y.shape[1:]).swapaxes(1, 2)
+    return cast(total, weight.dtype)
 
 
 @lowering(aten.convolution, layout_of=["input", "weight"])

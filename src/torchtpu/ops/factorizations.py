@@ -1,5 +1,6 @@
 """Matrix factorizations. General eigenvalues and LDL have no XLA form, and run on the host."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import Array, lax
 from torchtpu.ops import context
 from torchtpu.ops.numerics import cast, is_complex
 from torchtpu.ops.table import Op, aten, lowering, precondition, require, stepwise
+from torchtpu.ops.tpu_variants import by_platform
 
 
 def adjoint(x: Array) -> Array:
@@ -210,6 +212,11 @@ def _where_finite(a: Array, factor: Callable[[Array], Any]) -> list[Array]:
     return [masked(part, np.nan) for part in factor(masked(a, 0))]
 
 
+def singular(a: Array, **options: bool) -> Any:
+    decompose = functools.partial(lax.linalg.svd, **options)
+    return by_platform(decompose, decompose, a)  # For its 32-bit lowering.
+
+
 @lowering(aten._linalg_svd)
 def svd(a: Array, full_matrices: bool, compute_uv: bool, driver: str | None = None) -> list[Array]:
     if a.size == 0:
@@ -219,8 +226,8 @@ def svd(a: Array, full_matrices: bool, compute_uv: bool, driver: str | None = No
     )
     context.check(~jnp.isnan(a), message, torch.linalg.LinAlgError)
     if compute_uv:
-        return _where_finite(a, lambda x: lax.linalg.svd(x, full_matrices=full_matrices))
-    (values,) = _where_finite(a, lambda x: [lax.linalg.svd(x, compute_uv=False)])
+        return _where_finite(a, lambda x: singular(x, full_matrices=full_matrices))
+    (values,) = _where_finite(a, lambda x: [singular(x, compute_uv=False)])
     return [_unused(0), values, _unused(2)]
 
 

@@ -1,6 +1,10 @@
 """Matrix products."""
 
+import functools
+from collections.abc import Sequence
+
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
 
@@ -8,19 +12,38 @@ from torchtpu.ops import context
 from torchtpu.ops.arithmetic import scaled
 from torchtpu.ops.numerics import DType, Scalar, cast, math_dtype
 from torchtpu.ops.table import aten, lowering, precondition, require
+from torchtpu.ops.tpu_variants import by_platform
 
 _SCALES = {"special_values": {"alpha": [0, 1], "beta": [0, 1]}}
 
 
 def contract(x: Array, y: Array, dimensions: lax.DotDimensionNumbers) -> Array:
     """Narrow floats accumulate in float32, and the result stays so."""
-    return lax.dot_general(
-        x,
-        y,
-        dimensions,
+    product = functools.partial(
+        lax.dot_general,
+        dimension_numbers=dimensions,
         precision=context.precision(x.dtype),
         preferred_element_type=math_dtype(x.dtype),
     )
+    if x.dtype in (np.int64, np.uint64):
+        return by_platform(product, functools.partial(summed_products, dimensions), x, y)
+    return product(x, y)
+
+
+def summed_products(dimensions: lax.DotDimensionNumbers, x: Array, y: Array) -> Array:
+    """`dot_general` without the matrix unit, which has no 64-bit integers."""
+    (x_summed, y_summed), (x_batch, y_batch) = dimensions
+
+    def arranged(z: Array, batch: Sequence[int], summed: Sequence[int]) -> Array:
+        free = [axis for axis in range(z.ndim) if axis not in (*batch, *summed)]
+        return z.transpose(*batch, *free, *summed)
+
+    x, y = arranged(x, x_batch, x_summed), arranged(y, y_batch, y_summed)
+    first_free, count = len(x_batch), len(x_summed)
+    x_end, y_free = x.ndim - count, y.ndim - count - first_free
+    x = jnp.expand_dims(x, range(x_end, x_end + y_free))
+    y = jnp.expand_dims(y, range(first_free, x_end))
+    return (x * y).sum(range(-count, 0), dtype=x.dtype)
 
 
 @lowering(aten.mm, aten.bmm, aten.mv, aten.dot)

@@ -99,7 +99,7 @@ def lstsq(a: Array, b: Array, rcond: float | None, driver: str | None) -> tuple[
     driver, is_vector = (driver or "gelsy").lower(), _is_vector(a, b)
     b = b[..., None] if is_vector else b
     rows, columns = a.shape[-2:]
-    u, values, vh = jnp.linalg.svd(a, full_matrices=False)
+    u, values, vh = factorizations.singular(a, full_matrices=False)
     epsilon = float(jnp.finfo(a.dtype).eps)
     rcond = epsilon * max(rows, columns) if rcond is None else epsilon if rcond < 0 else rcond
     dropped = values <= (0 if driver == "gels" else rcond) * values[..., :1]

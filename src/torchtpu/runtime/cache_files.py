@@ -96,6 +96,17 @@ def trim(nbytes: int) -> None:
             entry.path.unlink(missing_ok=True)
 
 
+def check_usable() -> None:
+    """Raises if entries could not be written."""
+    folder = program_folder()
+    try:
+        if folder.exists():
+            _check_private(folder)
+        tempfile.TemporaryFile(dir=next(filter(Path.exists, (folder, *folder.parents)))).close()
+    except OSError as error:
+        raise RuntimeError(_describe_unusable(error)) from error
+
+
 def _checksum(name: str, payload: bytes) -> bytes:
     return hashlib.sha256(name.encode() + payload).digest()
 
@@ -107,9 +118,12 @@ def _check_private(folder: Path) -> None:
         raise PermissionError(f"other users can write to {folder}")
 
 
-def _warn_unusable(error: OSError) -> None:
-    warn_once(
-        "disk cache",
+def _describe_unusable(error: OSError) -> str:
+    return (
         f"torchtpu cannot use its disk cache, so later runs will compile again: {error}. "
-        "Set TORCH_TPU_CACHE_DIR to a folder of your own that has room.",
+        "Set TORCH_TPU_CACHE_DIR to a folder of your own that has room."
     )
+
+
+def _warn_unusable(error: OSError) -> None:
+    warn_once("disk cache", _describe_unusable(error))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib.util
 import os
 import warnings
 from collections.abc import Iterator
@@ -10,10 +9,8 @@ from typing import Any
 
 import jax
 
-import _torchtpu_boot
+from torchtpu.runtime import tpu_host
 from torchtpu.runtime.platform import platform
-
-_INSTALL_EXTRA = 'Install it from a clone of torchtpu with: pip install ".[tpu]"'
 
 
 @functools.cache
@@ -21,7 +18,8 @@ def device() -> Any:
     """This process's one JAX device."""
     name = platform()
     if name == "tpu":
-        _check_tpu_can_start()
+        tpu_host.check_can_start()
+        os.environ.update(tpu_host.variables_for_one_chip())
     elif name == "cuda":
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if not getattr(jax.config, "jax_platforms", None):  # Left to itself, JAX starts libtpu too.
@@ -29,24 +27,15 @@ def device() -> Any:
     try:
         found = jax.local_devices(backend=name)[0]
     except RuntimeError as error:
+        remedy = "Check that JAX_PLATFORMS allows it."
         raise RuntimeError(
             f"The tpu device could not start on platform {name!r}: {error}\n"
-            "Check that JAX_PLATFORMS allows it and that no other process holds the hardware, "
-            "or set TORCH_TPU_PLATFORM=cpu to use the CPU stand-in."
+            f"{tpu_host.remedy_for_failed_start() if name == 'tpu' else remedy} "
+            "To use the CPU stand-in, set TORCH_TPU_PLATFORM=cpu."
         ) from error
     # DataLoader workers fork. They are safe, since a child that uses the device gets an error.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
     return found
-
-
-def _check_tpu_can_start() -> None:
-    if not _torchtpu_boot.find_chips():
-        raise RuntimeError(
-            "TORCH_TPU_PLATFORM is 'tpu', but this machine has no TPU chip. "
-            "Unset it, or set it to 'cpu' to use the CPU stand-in."
-        )
-    if not importlib.util.find_spec("libtpu") and "TPU_LIBRARY_PATH" not in os.environ:
-        raise RuntimeError(f"This machine has a TPU chip, but libtpu is missing. {_INSTALL_EXTRA}")
 
 
 @functools.cache

@@ -18,12 +18,18 @@ _SMALL_PROGRAM_EQUATIONS = 40
 
 
 def lower(
-    function: Callable[..., Any], arguments: Sequence[jax.ShapeDtypeStruct], donated: Sequence[int]
+    function: Callable[..., Any],
+    arguments: Sequence[jax.ShapeDtypeStruct],
+    donated: Sequence[int],
+    device: Any,
 ) -> tuple[jax.stages.Lowered, dict[str, Any]]:
     """The program, and the options to compile it with."""
-    device = client.device()
+    placement: dict[str, Any] = dict.fromkeys(
+        ("in_shardings", "out_shardings"), jax.sharding.SingleDeviceSharding(device)
+    )
     with client.pinned_settings(), jax.default_device(device):
-        traced = jax.jit(function, donate_argnums=donated, keep_unused=True).trace(*arguments)
+        jitted = jax.jit(function, donate_argnums=donated, keep_unused=True, **placement)
+        traced = jitted.trace(*arguments)
         lowered = traced.lower()
     if device.platform != "cpu":
         return lowered, _OPTIONS
@@ -36,7 +42,7 @@ def compile_function(
 ) -> Any:
     start = time.perf_counter()
     try:
-        lowered, options = lower(function, arguments, donated)
+        lowered, options = lower(function, arguments, donated, client.device())
         return lowered.compile(options).runtime_executable()
     finally:
         totals.compile_seconds += time.perf_counter() - start

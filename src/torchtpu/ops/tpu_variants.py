@@ -1,0 +1,39 @@
+"""Lets a lowering take another form when its program is compiled for a TPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
+
+_variant = Primitive("by_platform")
+_variant.multiple_results = True
+_variant.def_abstract_eval(lambda *_, default, on_tpu: default.out_avals)
+
+
+def by_platform(default: Callable[..., Any], on_tpu: Callable[..., Any], *arrays: Array) -> Any:
+    """`default(*arrays)`, or on a TPU `on_tpu(*arrays)`, which must give the same types.
+
+    Unlike `lax.platform_dependent`, this traces `on_tpu` only if it is needed, so it may not use
+    the lowering's context. Unless it takes 64-bit arrays it is traced and lowered with 64-bit
+    types off: Mosaic refuses 64-bit indices, and with them XLA's SVD aborts the compiler.
+    """
+    closed, results = jax.make_jaxpr(default, return_shape=True)(*arrays)
+    flat = _variant.bind(*arrays, default=closed, on_tpu=on_tpu)
+    return jax.tree.unflatten(jax.tree.structure(results), flat)
+
+
+def _lower_default(context: Any, *operands: Any, default: Any, on_tpu: Any) -> Any:
+    return mlir.lower_fun(jaxpr_as_fun(default))(context, *operands)
+
+
+def _lower_for_tpu(context: Any, *operands: Any, default: Any, on_tpu: Any) -> Any:
+    types = {str(value.dtype) for value in (*context.avals_in, *context.avals_out)}
+    with jax.enable_x64(not types.isdisjoint({"int64", "uint64", "float64", "complex128"})):
+        return mlir.lower_fun(lambda *arrays: jax.tree.leaves(on_tpu(*arrays)))(context, *operands)
+
+
+mlir.register_lowering(_variant, _lower_default)
+mlir.register_lowering(_variant, _lower_for_tpu, platform="tpu")

@@ -1,0 +1,61 @@
+"""Finds the line of the user's own code that led to the present call."""
+
+import functools
+import site
+import sys
+import sysconfig
+import threading
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+_LIBRARIES = (
+    *site.getsitepackages(),
+    str(site.getusersitepackages()),
+    sysconfig.get_path("stdlib"),
+    str(Path(__file__).parent.parent),
+)
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    path = Path(file).resolve()
+    return path.is_file() and not any(
+        path.is_relative_to(Path(folder).resolve()) for folder in _LIBRARIES
+    )
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def stack() -> list[Location]:
+    """Innermost first. Autograd's thread works for the main one, so that one's frames follow."""
+    tops = [sys._getframe()]
+    if is_in_backward():
+        tops.append(sys._current_frames()[threading.main_thread().ident or 0])
+    return [
+        Location(frame.f_code.co_filename, line)
+        for top in tops
+        for frame, line in traceback.walk_stack(top)
+        if not frame.f_code.co_filename.startswith("<")
+    ]
+
+
+def innermost(locations: Iterable[Location]) -> Location | None:
+    return next((location for location in locations if is_users(location.file)), None)
+
+
+def here() -> Location | None:
+    return innermost(stack())

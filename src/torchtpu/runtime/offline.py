@@ -1,0 +1,60 @@
+"""Compiles for a TPU that is not there. The result can be inspected, but not run."""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.experimental.layout import Layout
+
+from torchtpu.runtime import compiler, tpu_host
+from torchtpu.runtime.chips import Chip
+
+_WITHOUT_A_CHIP = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    # These only silence warnings.
+    "TPU_ACCELERATOR_TYPE": "v6e-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+# Tuning one large float32 matmul for speed takes the compiler half a minute.
+_QUICK: dict[str, Any] = {"exec_time_optimization_effort": -1.0}
+
+
+@functools.cache
+def devices(chip: Chip, shape: tuple[int, ...] = ()) -> Sequence[Any]:
+    """The devices of a slice, by default of one chip."""
+    tpu_host.require_libtpu(f"Compiling for {chip.name}")
+    shape = shape or (1,) * chip.rank
+    per_host = (*(min(size, 2) for size in shape[:2]), 1)
+    name = f"{chip.family}:{'x'.join(map(str, shape))}"
+    with mock.patch.dict(os.environ, _WITHOUT_A_CHIP):
+        return topologies.get_topology_desc(name, "tpu", chips_per_host_bounds=per_host).devices
+
+
+def compile_function(
+    chip: Chip,
+    function: Callable[..., Any],
+    arguments: Sequence[jax.ShapeDtypeStruct],
+    donated: Sequence[int] = (),
+    is_quick: bool = False,
+) -> jax.stages.Compiled:
+    lowered, options = compiler.lower(function, arguments, donated, devices(chip)[0])
+    return lowered.compile(options | (_QUICK if is_quick else {}))
+
+
+@functools.lru_cache(maxsize=4096)
+def padded_bytes(chip: Chip, dtype: np.dtype, shape: tuple[int, ...]) -> int:
+    """What an array takes in the chip's memory, where it is made of whole tiles."""
+    device = devices(chip)[0]
+    layout = Layout.from_pjrt_layout(device.client.get_default_layout(dtype, shape, device))
+    tile = layout.tiling[0] if layout.tiling else ()
+    sizes = [1] * len(tile) + [shape[axis] for axis in layout.major_to_minor]
+    for position, multiple in enumerate(tile, len(sizes) - len(tile)):
+        sizes[position] += -sizes[position] % multiple
+    return math.prod(sizes) * dtype.itemsize
