@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
 from sweeps import tpu
 from sweeps.cases import run_case
 from tests.helpers import assert_matches_cpu
-from torchtpu.ops import context
+from torchtpu.eager import tracing
 from torchtpu.ops.matmul import summed_products
 from torchtpu.runtime import offline
 from torchtpu.runtime.chips import CHIPS
@@ -164,8 +164,8 @@ def test_the_tpus_form_of_an_int64_product_is_exact(x_shape, y_shape, dimensions
 
 def test_an_op_that_a_tpu_lacks_runs_on_the_host_there(monkeypatch):
     monkeypatch.delenv("TORCH_TPU_HOST_FALLBACK")
-    monkeypatch.setattr(context, "chosen_platform", lambda: "tpu")
-    with pytest.warns(match="no int64 convolution"):
+    monkeypatch.setattr(tracing, "chosen_platform", lambda: "tpu")
+    with pytest.warns(match="no int64 conv"):
         assert_matches_cpu(F.conv1d, torch.randint(9, (1, 3, 77)), torch.randint(9, (2, 3, 5)))
 
 

@@ -12,7 +12,7 @@ from jax import Array
 
 from torchtpu.eager.plan import Plan, TensorNumber
 from torchtpu.eager.signature import HostNumber, Signature
-from torchtpu.graph import meta, views
+from torchtpu.graph import meta, tpu_limits, views
 from torchtpu.graph.interpreter import Interpreter, storage_of
 from torchtpu.graph.rules import leaves, map_leaves
 from torchtpu.graph.step import Step
@@ -23,6 +23,7 @@ from torchtpu.runtime import client, jax_internals
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.dtypes import jax_dtype
 from torchtpu.runtime.errors import NonFiniteError
+from torchtpu.runtime.platform import chosen_platform
 
 _START, _RANDOM_STATE = np.dtype(np.int32), [np.dtype(np.int64)] * 2
 
@@ -46,6 +47,9 @@ def trace(signature: Signature, precision: int, check_finite: bool) -> Plan:
         )
         jaxpr, used = jax_internals.without_dead_code(closed.jaxpr)
 
+    host_on_tpu = tpu_limits.reason_to_refuse(jaxpr)
+    if host_on_tpu and chosen_platform() == "tpu":
+        raise table.Unsupported(host_on_tpu)
     effects = tracer.effects
     scalar_types += _RANDOM_STATE if effects.draws else []
     inputs = list(itertools.compress(storages, used))
@@ -62,8 +66,8 @@ def trace(signature: Signature, precision: int, check_finite: bool) -> Plan:
         scalars_used=used[len(storages) :][: len(scalar_types)],
         checks=effects.checks,
         draws=effects.draws,
-        runs_alone=rule.op in table.GRAPHS or bool(effects.host_on_tpu),
-        host_on_tpu=effects.host_on_tpu,
+        runs_alone=rule.op in table.GRAPHS or bool(host_on_tpu),
+        host_on_tpu=host_on_tpu,
     )
     has_work = bool(tracer.outputs or effects.checks)
     return Plan(

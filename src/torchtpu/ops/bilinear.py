@@ -17,8 +17,6 @@ def trilinear(first: Array, second: Array, third: Array, *dims: Ints) -> Array:
     """`dims` has the axes that each factor lacks, and then those to sum over."""
     rank = first.ndim + len(dims[0])
     *factors, result = (sorted({*range(rank)} - {d % rank for d in axes}) for axes in dims[:4])
-    if first.dtype == jnp.int64:
-        context.host_on_tpu("a TPU has no int64 form of it")
     product = jnp.einsum(
         *(first, factors[0], second, factors[1], third, factors[2], result),
         precision=context.precision(first.dtype),

@@ -15,10 +15,8 @@ import torch
 from jax import Array, lax
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
-from torchtpu.ops.table import Unsupported
 from torchtpu.runtime.dtypes import jax_dtype
 from torchtpu.runtime.errors import DeviceIndexError
-from torchtpu.runtime.platform import chosen_platform
 
 _PRECISIONS = (lax.Precision.DEFAULT, lax.Precision.HIGH, lax.Precision.HIGHEST)
 _OFFSET_PER_DRAW = 4
@@ -38,7 +36,6 @@ class Effects:
     seed: Array
     offset: Array
     used_precision: bool = False
-    host_on_tpu: str | None = None
     draws: int = 0
     checks: list[Check] = dataclasses.field(default_factory=list)
     passed: list[Array] = dataclasses.field(default_factory=list)
@@ -116,13 +113,6 @@ def precision(dtype: np.dtype) -> lax.Precision:
     effects = _current.get().effects
     effects.used_precision = True
     return _PRECISIONS[effects.precision]
-
-
-def host_on_tpu(reason: str) -> None:
-    """Declare that the TPU compiler cannot take this call. The stand-ins still run it."""
-    if chosen_platform() == "tpu":
-        raise Unsupported(reason)
-    _current.get().effects.host_on_tpu = reason
 
 
 def random_state() -> tuple[Array, Array]:

@@ -25,8 +25,6 @@ def _convolve(
     output_padding: Ints,
     groups: int,
 ) -> Array:
-    if x.dtype == jnp.int64:
-        context.host_on_tpu("a TPU has no int64 convolution")
     rank = weight.ndim - 2
     stride, padding, dilation, output_padding = (
         per_axis(values, rank) for values in (stride, padding, dilation, output_padding)
