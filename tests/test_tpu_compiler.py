@@ -167,6 +167,8 @@ def test_an_op_that_a_tpu_lacks_runs_on_the_host_there(monkeypatch):
     monkeypatch.setattr(tracing, "chosen_platform", lambda: "tpu")
     with pytest.warns(match="no int64 conv"):
         assert_matches_cpu(F.conv1d, torch.randint(9, (1, 3, 77)), torch.randint(9, (2, 3, 5)))
+    with pytest.warns(match="no complex128"):
+        assert_matches_cpu(lambda x: x.cdouble()[1:, 2].exp(), torch.randn(3, 77))
 
 
 @pytest.mark.parametrize("chip", CHIPS.values(), ids=CHIPS)

@@ -1,6 +1,6 @@
 """Runs an op with PyTorch's CPU kernel, when the device has no way to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,11 @@ from torchtpu.ops import table
 from torchtpu.runtime import environment
 from torchtpu.runtime.notices import warn_once
 from torchtpu.runtime.statistics import totals
+
+# PyTorch's hook for copies on a device has no CPU kernel.
+_CPU_FORMS: dict[OpOverload, Callable[..., Any]] = {
+    table.aten._copy_from.default: lambda source, target, *_: target.copy_(source)
+}
 
 
 def run_unclaimed(op: OpOverload, given: Sequence[Any]) -> Any:
@@ -48,7 +53,7 @@ def run_on_host(op: OpOverload, given: Sequence[Any], reason: str) -> Any:
     with torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in op.tags):
         if torch.Tag.nondeterministic_seeded in op.tags:
             torch.default_generator.manual_seed(_seed_from_device(given))
-        results = op(*args, **kwargs)
+        results = _CPU_FORMS.get(op, op)(*args, **kwargs)
     totals.host_fallbacks[name] += 1
     warn_once(name, f"{name} runs on the host, since {reason}. Each call waits for the device.")
 
