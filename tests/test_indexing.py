@@ -86,3 +86,14 @@ def test_narrow_floats_accumulate_without_stalling():
     ones = torch.ones(1024, dtype=torch.bfloat16, device="tpu")
     total = ones.new_zeros(2).index_add_(0, ones.long(), ones)
     assert total.tolist() == [0, 1024]
+
+
+def test_a_narrow_embeddings_gradient_is_summed_in_float32():
+    index = torch.tensor([3] * 600 + [0, 999, 7, 7])
+    grad = torch.rand(len(index), 4).bfloat16()
+    gradients = []
+    for device, dtype in (("tpu", torch.bfloat16), ("cpu", torch.float32)):
+        weight = torch.zeros(1000, 4, dtype=dtype, device=device, requires_grad=True)
+        rows = torch.nn.functional.embedding(index.to(device), weight, padding_idx=7)
+        gradients += torch.autograd.grad(rows, weight, grad.to(device, dtype))
+    torch.testing.assert_close(gradients[0].cpu(), gradients[1].bfloat16())

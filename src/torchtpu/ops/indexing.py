@@ -85,7 +85,13 @@ def embedding_backward(
     if scale_grad_by_freq:
         grad = grad / jnp.zeros(rows, grad.dtype).at[index].add(1)[index, None]
     index = cast(jnp.where(index == padding_idx, rows, index), np.int32)
-    return jnp.zeros((rows, grad.shape[1]), grad.dtype).at[index].add(grad, mode="drop")
+    result = jnp.zeros((rows, grad.shape[1]), context.result_dtype())
+    if result.dtype == grad.dtype or len(index) >= rows:
+        return widen(result).at[index].add(grad, mode="drop")
+    # Each row is summed where it first occurs, so the weight needs no float32 twin.
+    first = jnp.full(rows + 1, len(index), np.int32).at[index].min(lax.iota(np.int32, len(index)))
+    sums = jnp.zeros_like(grad).at[first[index]].add(grad)
+    return result.at[index].set(cast(sums, result.dtype)[first[index]], mode="drop")
 
 
 @lowering(aten.gather)
