@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint sweep sweep-tpu bench
+.PHONY: install demo test lint sweep sweep-tpu bench bench-distributed
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -37,3 +37,6 @@ sweep-tpu: install
 
 bench: install
 	$(BIN)/python -m benchmarks
+
+bench-distributed: install
+	$(BIN)/python -m benchmarks.distributed

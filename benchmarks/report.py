@@ -149,6 +149,13 @@ def plot(steps, path):
     figure.savefig(path, dpi=90)
 
 
+def fill(page, measured):
+    """Replace the page's measured block."""
+    before, rest = page.read_text().split(_MARKS[0])
+    page.write_text(before + _MARKS[0] + measured + _MARKS[1] + rest.split(_MARKS[1])[1])
+    print(measured)
+
+
 def write(results, docs):
     """Returns what went wrong with our own contenders, or None."""
     steps, overheads = results["steps"], results["overheads"]
@@ -166,11 +173,8 @@ def write(results, docs):
             levelling_table(overheads),
         ]
     )
-    page = docs / "performance.md"
-    before, rest = page.read_text().split(_MARKS[0])
-    page.write_text(before + _MARKS[0] + measured + _MARKS[1] + rest.split(_MARKS[1])[1])
+    fill(docs / "performance.md", measured)
     plot(steps, docs / "performance.png")
-    print(measured)
     wrong = [
         f"{name} on {w}" for w, row in steps.items() for name in _OURS if not agrees(row, name)
     ]

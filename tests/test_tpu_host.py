@@ -11,7 +11,8 @@ import torch
 import _torchtpu_boot
 from torchtpu.cli.doctor import doctor
 from torchtpu.device import selection
-from torchtpu.runtime import client, tpu_host
+from torchtpu.runtime import client, slices, tpu_host
+from torchtpu.runtime.slices import Member
 
 V6E = "0x006f"
 
@@ -101,3 +102,39 @@ def test_a_chips_properties_are_the_runtimes(monkeypatch):
     monkeypatch.setattr(client, "total_memory", client.total_memory.__wrapped__)
     properties = torch.tpu.get_device_properties()
     assert (properties.name, properties.total_memory) == ("TPU v6 lite", 31 << 30)
+
+
+def members(hosts, per_host):
+    return [Member(f"192.0.2.{h + 1}", 9000 + n) for h in range(hosts) for n in range(per_host)]
+
+
+@pytest.mark.parametrize(
+    ("device", "hosts", "per_host", "bounds"),
+    [
+        (V6E, 1, 4, "2,2,1"),
+        (V6E, 1, 8, "2,4,1"),
+        (V6E, 64, 4, "16,16,1"),
+        ("0x0062", 2, 4, "2,2,2"),
+        ("0x0076", 1, 8, "2,2,1,2"),
+    ],
+)
+def test_libtpus_variables_follow_from_the_ranks(machine, device, hosts, per_host, bounds):
+    machine(device, per_host)
+    os.environ["LIBTPU_INIT_ARGS"] = "--own"
+    rank = hosts * per_host - 2
+    variables = slices.variables_for(rank, members(hosts, per_host))
+    assert variables["TPU_PROCESS_BOUNDS"] == bounds
+    assert variables["TPU_VISIBLE_CHIPS"] == str(per_host - 2)
+    own_address = variables["TPU_PROCESS_ADDRESSES"].split(",")[int(variables["CLOUD_TPU_TASK_ID"])]
+    assert own_address == f"192.0.2.{hosts}:{variables['TPU_PROCESS_PORT']}"
+    assert variables["LIBTPU_INIT_ARGS"] == "--own --xla_tpu_use_enhanced_launch_barrier=false"
+
+
+def test_ranks_that_make_no_slice_are_refused(machine):
+    machine(V6E, 4)
+    with pytest.raises(RuntimeError, match="--nproc-per-node 4"):
+        slices.variables_for(0, members(1, 8))
+    with pytest.raises(RuntimeError, match="12 ranks do not make a v6e slice"):
+        slices.variables_for(0, members(3, 4))
+    os.environ["TPU_TOPOLOGY"] = "2x6"
+    assert slices.variables_for(0, members(3, 4))["TPU_PROCESS_BOUNDS"] == "2,6,1"

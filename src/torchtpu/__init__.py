@@ -12,6 +12,8 @@ __all__ = ["__version__", "estimate", "export"]
 if _torchtpu_boot.registers_on_import:
     from torchtpu.compile.defaults import install as _install_compile_defaults
     from torchtpu.device.registration import register as _register
+    from torchtpu.distributed import register as _register_distributed
 
     _register()
+    _register_distributed()
     _install_compile_defaults()

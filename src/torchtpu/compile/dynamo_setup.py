@@ -29,7 +29,7 @@ class Interface(device_interface.DeviceInterface):
 
 
 device_interface.get_registered_device_interfaces()  # Registers the built-in one, to be replaced.
-for _name in ("tpu", "tpu:0"):
+for _name in ("tpu", *(f"tpu:{index}" for index in range(max(8, tpu.device_count())))):
     device_interface.register_interface_for_device(_name, Interface)
 
 # These act on the runtime, so a call to one is a graph break.

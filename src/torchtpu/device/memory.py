@@ -11,14 +11,14 @@ from typing import Any
 
 import torch
 
-from torchtpu.device.selection import Device, get_device_properties, init, set_device
+from torchtpu.device.selection import Device, check_device, get_device_properties, init
 from torchtpu.native import core
 
 _fraction = 1.0
 
 
 def memory_stats(device: Device = None) -> dict[str, Any]:
-    set_device(device)
+    check_device(device)
     init()
     return dict(torch.accelerator.memory_stats(0))
 
@@ -40,14 +40,14 @@ def max_memory_reserved(device: Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    set_device(device)
+    check_device(device)
     init()
     torch.accelerator.reset_peak_memory_stats(0)
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """Free and total bytes."""
-    set_device(device)
+    check_device(device)
     return torch.accelerator.get_memory_info(0)
 
 

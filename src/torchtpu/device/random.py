@@ -2,7 +2,7 @@
 
 import torch
 
-from torchtpu.device.selection import Device, set_device
+from torchtpu.device.selection import Device, check_device
 from torchtpu.native import core
 
 
@@ -26,12 +26,12 @@ def initial_seed() -> int:
 
 def get_rng_state(device: Device = "tpu") -> torch.Tensor:
     """16 bytes: the seed, then the offset."""
-    set_device(device)
+    check_device(device)
     return default_generator().get_state()
 
 
 def set_rng_state(new_state: torch.Tensor, device: Device = "tpu") -> None:
-    set_device(device)
+    check_device(device)
     default_generator().set_state(new_state.cpu().contiguous())
 
 

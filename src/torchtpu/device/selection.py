@@ -1,6 +1,7 @@
-"""Which devices there are. Each process drives one chip, which is always `tpu:0`."""
+"""Which devices there are. Each process drives one chip, whichever index names it."""
 
 import dataclasses
+import multiprocessing
 
 import torch
 
@@ -16,31 +17,39 @@ def is_available() -> bool:
 
 
 def device_count() -> int:
-    return 1
+    """One, or in a job the number of ranks on this host."""
+    return int(core().device_count())
 
 
 def current_device() -> int:
-    return 0
+    return int(core().device_index())
 
 
 def set_device(device: Device) -> None:
-    """Raises unless `device` is `tpu:0`."""
-    if isinstance(device, str | torch.device):
-        if torch.device(device).type != "tpu":
-            raise ValueError(f"Expected a tpu device, but got {device}. Use 'tpu' or 'tpu:0'.")
-        device = torch.device(device).index
-    if device is not None and device > 0:
-        raise RuntimeError(
-            f"Invalid device index: tpu:{device} does not exist. "
-            "Each process drives one chip, so use 'tpu' or 'tpu:0'."
-        )
+    """Before the first tensor, a rank may choose the index that its tensors report."""
+    chosen = _parse(device)
+    if multiprocessing.parent_process() and not is_initialized():  # Its job is not known yet.
+        core().raise_device_count((chosen.index or 0) + 1)
+    core().select_device(chosen)
+
+
+def check_device(device: Device) -> None:
+    core().check_device(_parse(device))
+
+
+def _parse(device: Device) -> torch.device:
+    if not isinstance(device, str | torch.device):
+        return torch.device("tpu", None if device is None or device < 0 else device)
+    if torch.device(device).type != "tpu":
+        raise ValueError(f"Expected a tpu device, but got {device}. Use 'tpu' or 'tpu:0'.")
+    return torch.device(device)
 
 
 class device:
     """A context in which `device` is the current device."""
 
     def __init__(self, device: Device) -> None:
-        set_device(device)
+        check_device(device)
 
     def __enter__(self) -> None:
         pass
@@ -70,7 +79,7 @@ class DeviceProperties:
 
 
 def get_device_properties(device: Device = None) -> DeviceProperties:
-    set_device(device)
+    check_device(device)
     init()
     from torchtpu.runtime import client
 

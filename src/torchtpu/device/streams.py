@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from torchtpu.device.selection import Device, is_initialized, set_device
+from torchtpu.device.selection import Device, check_device, current_device, is_initialized
 from torchtpu.native import core
 
 
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **identity: Any) -> Any:
-        set_device(device)
+        check_device(device)
         options: dict[str, Any] = identity or {"device": "tpu", "priority": priority}
         return super().__new__(cls, **options)
 
@@ -32,7 +32,7 @@ class Event(torch.Event):
 
 def synchronize(device: Device = None) -> None:
     """Launch all recorded ops, wait for them, and raise the first error among them."""
-    set_device(device)
+    check_device(device)
     core().synchronize()
 
 
@@ -46,12 +46,12 @@ def wait_for_compiles() -> None:
 
 
 def current_stream(device: Device = None) -> Stream:
-    set_device(device)
+    check_device(device)
     return _stream_with_id(torch.accelerator.current_stream().stream_id)
 
 
 def default_stream(device: Device = None) -> Stream:
-    set_device(device)
+    check_device(device)
     return _stream_with_id(0)
 
 
@@ -66,4 +66,4 @@ def stream(stream: torch.Stream | None) -> contextlib.AbstractContextManager[Any
 
 def _stream_with_id(stream_id: int) -> Stream:
     device_type = int(torch._C._autograd.DeviceType.PrivateUse1.value)
-    return Stream(stream_id=stream_id, device_index=0, device_type=device_type)
+    return Stream(stream_id=stream_id, device_index=current_device(), device_type=device_type)

@@ -98,4 +98,4 @@ def _aten_ops_to_claim() -> set[str]:
 
 def _cut_after_step(*_: object) -> None:
     if not torch.compiler.is_compiling() and not core().is_in_bad_fork():
-        core().flush()
+        core().end_optimizer_step()

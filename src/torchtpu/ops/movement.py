@@ -65,3 +65,20 @@ def tril(x: Array, diagonal: Scalar) -> Array:
 @lowering(aten.triu, operands=["diagonal"])
 def triu(x: Array, diagonal: Scalar) -> Array:
     return jnp.where(_diagonals(x) >= diagonal, x, jnp.zeros_like(x))
+
+
+@lowering(aten._chunk_cat)
+def chunk_cat(arrays: Sequence[Array], dim: int, count: int) -> Array:
+    """How FSDP lays out gradients: row i has each tensor's i-th chunk, padded with zeros."""
+
+    def in_chunks(x: Array) -> Array:
+        axis = dim % x.ndim
+        edges = [(0, -size % count if i == axis else 0) for i, size in enumerate(x.shape)]
+        return jnp.pad(x, edges).reshape(*x.shape[:axis], count, -1)
+
+    return jnp.concatenate([in_chunks(x) for x in arrays], -1)
+
+
+@lowering(aten.split_with_sizes_copy)
+def split_copies(x: Array, sizes: Sequence[int], dim: int) -> list[Array]:
+    return list(lax.split(x, sizes, dim % x.ndim))

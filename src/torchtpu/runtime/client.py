@@ -8,24 +8,29 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import torch
 
-from torchtpu.runtime import tpu_host
+from torchtpu.native import core
+from torchtpu.runtime import job, tpu_host
 from torchtpu.runtime.platform import platform
 
 
 @functools.cache
 def device() -> Any:
     """This process's one JAX device."""
-    name = platform()
+    name, joined = platform(), job.current()
     if name == "tpu":
         tpu_host.check_can_start()
-        os.environ.update(tpu_host.variables_for_one_chip())
+        if not joined:
+            os.environ.update(tpu_host.variables_for_one_chip(core().device_index()))
     elif name == "cuda":
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if not getattr(jax.config, "jax_platforms", None):  # Left to itself, JAX starts libtpu too.
         jax.config.update("jax_platforms", "cpu" if name == "cpu" else f"{name},cpu")
     try:
-        found = jax.local_devices(backend=name)[0]
+        found = joined.connect(name) if joined else jax.local_devices(backend=name)[0]
+    except torch.distributed.DistError:
+        raise
     except RuntimeError as error:
         remedy = "Check that JAX_PLATFORMS allows it."
         raise RuntimeError(

@@ -4,14 +4,21 @@ The public calls cost several times a small launch, and run Python bytecode, whe
 could fall between donating a buffer and receiving its replacement.
 """
 
+import atexit
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax, lapack, xla_client
+
+# No thread has this id.
+_COLLECTIVE_STREAM = -7
+_NEVER = 365 * 24 * 3600
 
 
 def uploader(host: np.ndarray, device: Any) -> Callable[[], jax.Array]:
@@ -43,6 +50,48 @@ def deserialize(data: bytes, device: Any) -> Any:
     if b"lapack_" in data:  # JAX finds LAPACK only while lowering, which a loaded program skips.
         lapack._lapack.initialize()
     return device.client.deserialize_executable(data, xla_client.DeviceList((device,)), None)
+
+
+def serve_coordinator(address: str, size: int) -> None:
+    """It waits for nobody at exit, and declares nobody dead."""
+    options = {"heartbeat_timeout": _NEVER, "shutdown_timeout": 0}
+    never_destroy(_jax.get_distributed_runtime_service(address, size, **options))
+
+
+def connect_to_coordinator(address: str, rank: int) -> Any:
+    """Unlike `jax.distributed.initialize`, this detects no cluster and takes no signal."""
+    store = _jax.get_distributed_runtime_client(
+        address, rank, heartbeat_timeout=_NEVER, shutdown_on_destruction=False
+    )
+    store.connect()
+    never_destroy(store)
+    return store
+
+
+def device_in_job(
+    platform: str, store: Any, rank: int, size: int, address: str, local_rank: int
+) -> Any:
+    if platform == "cpu":  # A client of our own, which listens only at `address`.
+        collectives = _jax.make_gloo_tcp_collectives(store, hostname=address)
+        return xla_client.make_cpu_client(True, store, rank, size, collectives, 1).local_devices()[
+            0
+        ]
+    jax.config.update("jax_cuda_visible_devices", str(local_rank))
+    state = distributed.global_state
+    state.client, state.process_id, state.num_processes = store, rank, size
+    atexit.register(setattr, state, "client", None)  # Or JAX would shut it down a second time.
+    return jax.local_devices(backend=platform)[0]
+
+
+def launch_in_order(executable: Any, arguments: list[jax.Array]) -> list[jax.Array]:
+    """XLA orders launches only within a stream, and by default each thread has its own."""
+    with xla_client.execution_stream_id(_COLLECTIVE_STREAM):
+        results = executable.execute_sharded(arguments)
+    return [shards[0] for shards in results.disassemble_into_single_device_arrays()]
+
+
+def never_destroy(item: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
 
 
 def hardware_fingerprint(device: Any) -> str:

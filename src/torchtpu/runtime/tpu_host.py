@@ -51,9 +51,14 @@ def check_can_start() -> None:
     require_libtpu("This machine's TPU chip")
 
 
-def variables_for_one_chip() -> dict[str, str]:
+def variables_for_one_chip(position: int = 0) -> dict[str, str]:
     """Left to itself, libtpu takes every chip, and on a pod it waits for the other hosts."""
-    return dict.fromkeys(_VISIBLE, str(visible_chips()[0])) | {
+    if position >= len(visible := visible_chips()):
+        raise RuntimeError(
+            f"Invalid device index: tpu:{position} does not exist, since {len(visible)} chips are "
+            "visible. Start one process for each chip."
+        )
+    return dict.fromkeys(_VISIBLE, str(visible[position])) | {
         "TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1",
         "TPU_PROCESS_BOUNDS": "1,1,1",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",

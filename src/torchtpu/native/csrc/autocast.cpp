@@ -12,13 +12,13 @@ namespace {
 enum class Policy { LowerPrecision, Float32, Float32Result, Widest };
 
 bool is_eligible(const c10::IValue& value) {
-  return value.isTensor() && at::autocast::is_eligible(value.toTensor(), kDevice.type());
+  return value.isTensor() && at::autocast::is_eligible(value.toTensor(), kDeviceType);
 }
 
 void cast_argument(c10::IValue& value, at::ScalarType dtype) {
-  if (is_eligible(value)) value = at::autocast::cached_cast(dtype, value.toTensor(), kDevice.type());
+  if (is_eligible(value)) value = at::autocast::cached_cast(dtype, value.toTensor(), kDeviceType);
   else if (value.isTensorList()) {
-    value = at::autocast::cached_cast(dtype, at::TensorList(value.toTensorVector()), kDevice.type());
+    value = at::autocast::cached_cast(dtype, at::TensorList(value.toTensorVector()), kDeviceType);
   }
 }
 
@@ -30,7 +30,7 @@ void autocast(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     c10::IValue& dtype = arguments[*op.schema().argumentIndexWithName("dtype")];
     if (dtype.isNone() && is_eligible(arguments[0])) dtype = at::kFloat;
   } else {
-    at::ScalarType dtype = policy == Policy::Float32 ? at::kFloat : at::autocast::get_autocast_dtype(kDevice.type());
+    at::ScalarType dtype = policy == Policy::Float32 ? at::kFloat : at::autocast::get_autocast_dtype(kDeviceType);
     for (const c10::IValue& value : arguments) {
       if (policy == Policy::Widest && is_eligible(value) && value.toTensor().scalar_type() != dtype) dtype = at::kFloat;
     }

@@ -31,6 +31,13 @@ void assign(const at::Tensor& tensor, ValuePtr value, const BufferType& type) {
   cell.type = type;
 }
 
+// copy_ itself arrives in this file, so the recorder has it under the name of PyTorch's hook for it.
+void record_copy(const at::Tensor& target, const at::Tensor& source) {
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  c10::impl::ExcludeDispatchKeyGuard keep_bits(c10::DispatchKeySet({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}));
+  at::_copy_from(source, target);
+}
+
 void copy_on_device(const at::Tensor& target, const at::Tensor& source) {
   if (target.dtype() == source.dtype() && target.sizes() == source.sizes() && is_plain(target) &&
       is_plain(source) && covers_storage(target) && covers_storage(source) &&
@@ -41,10 +48,7 @@ void copy_on_device(const at::Tensor& target, const at::Tensor& source) {
     to.type = from.type;
     return;
   }
-  // copy_ itself arrives here, so the recorder has it under the name of PyTorch's hook for it.
-  at::AutoDispatchBelowADInplaceOrView below_autograd;
-  c10::impl::ExcludeDispatchKeyGuard keep_bits(c10::DispatchKeySet({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}));
-  at::_copy_from(source, target);
+  record_copy(target, source);
 }
 
 void copy_to_device(const at::Tensor& target, const at::Tensor& source) {
@@ -117,8 +121,8 @@ at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool /*non_blocki
               " cannot be broadcast to the target's size ", target.sizes());
   at::assert_no_internal_overlap(target);
   if (target.numel() == 0) return target;
-  if (target.device().type() != kDevice.type()) copy_to_host(target, source);
-  else if (source.device().type() != kDevice.type()) copy_to_device(target, source);
+  if (target.device().type() != kDeviceType) copy_to_host(target, source);
+  else if (source.device().type() != kDeviceType) copy_to_device(target, source);
   else copy_on_device(target, source);
   return target;
 }
@@ -129,6 +133,25 @@ c10::Scalar read_scalar(const at::Tensor& tensor) {
   const at::Tensor host = at::empty(tensor.sizes(), tensor.options().device(at::kCPU));
   copy_to_host(host, tensor);
   return at::_local_scalar_dense(host);
+}
+
+void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::handle collective, bool is_reduction) {
+  // Every rank's buffer must have one type, however its tensor lies in its storage.
+  at::Tensor plain = source;
+  const auto is_buffer = [&] {
+    std::lock_guard lock(tape.mutex);
+    const Cell& cell = cell_of(source);
+    return cell.value && !cell.value->staged.defined() && cell.type == BufferType::of(source);
+  };
+  if (!source.is_contiguous() || !is_plain(source) || !covers_storage(source) || !is_buffer()) {
+    plain = at::empty(source.sizes(), source.options());
+    record_copy(plain, source);
+  }
+  const Reading reading(plain);
+  const auto value = std::make_shared<Value>(result.nbytes());
+  value->is_replicated = is_reduction && tape.has_gradients;
+  launch_collective(*reading.value, value, collective);
+  assign(result, value, BufferType::of(result));
 }
 
 void upload_staged(const at::Tensor& tensor) {

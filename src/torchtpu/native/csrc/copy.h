@@ -8,6 +8,9 @@ namespace torchtpu {
 at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool non_blocking);
 c10::Scalar read_scalar(const at::Tensor& tensor);
 
+// Fills the new, contiguous `result` by a collective of `source`.
+void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::handle collective, bool is_reduction);
+
 // Sends a storage's raw bytes to the device, typed as the tensor that first uses them.
 void upload_staged(const at::Tensor& tensor);
 

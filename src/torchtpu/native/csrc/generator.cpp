@@ -13,7 +13,7 @@ constexpr uint64_t kOffsetPerDraw = 4;
 
 class Generator final : public c10::GeneratorImpl {
  public:
-  Generator() : c10::GeneratorImpl(kDevice, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
+  Generator() : c10::GeneratorImpl(this_device(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
   void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
   uint64_t current_seed() const override { return state_.seed; }
@@ -65,7 +65,7 @@ const at::Generator& default_generator() {
 
 std::pair<uint64_t, uint64_t> reserve_draws(const std::optional<at::Generator>& chosen, int draws) {
   at::Generator generator = chosen && chosen->defined() ? *chosen : default_generator();
-  TORCH_CHECK(generator.device().type() == kDevice.type(), "Expected a 'tpu' device type for generator but found '",
+  TORCH_CHECK(generator.device().type() == kDeviceType, "Expected a 'tpu' device type for generator but found '",
               generator.device().type(), "'. Use torch.Generator('tpu'), or draw there and move the result.");
   std::lock_guard lock(generator.mutex());
   const uint64_t offset = generator.get_offset();

@@ -13,23 +13,24 @@ using Clock = std::chrono::steady_clock;
 
 thread_local c10::StreamId current_stream = 0;
 
-c10::Stream stream_with_id(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, kDevice, id); }
+c10::Stream stream_with_id(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, this_device(), id); }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  c10::DeviceType type() const override { return kDevice.type(); }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
-  c10::Device getDevice() const override { return kDevice; }
-  void setDevice(c10::Device device) const override { check_device(device); }
+  c10::DeviceType type() const override { return kDeviceType; }
+  c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
+  c10::Device getDevice() const override { return this_device(); }
+  void setDevice(c10::Device device) const override { select_device(device); }
   void uncheckedSetDevice(c10::Device) const noexcept override {}
   c10::DeviceCapability getDeviceCapability(c10::Device) const override { return {}; }
   void synchronizeDevice(c10::DeviceIndex index) const override {
-    check_device({kDevice.type(), index});
+    check_device({kDeviceType, index});
     synchronize();
   }
 
   c10::Device exchangeDevice(c10::Device device) const override {
-    check_device(device);
-    return kDevice;
+    const c10::Device previous = this_device();
+    select_device(device);
+    return previous;
   }
 
   c10::Stream getStream(c10::Device device) const override {
@@ -74,6 +75,6 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
 }  // namespace
 
-void register_guard() { c10::impl::registerDeviceGuard(kDevice.type(), new Guard()); }
+void register_guard() { c10::impl::registerDeviceGuard(kDeviceType, new Guard()); }
 
 }  // namespace torchtpu

@@ -57,21 +57,21 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return is_started(); }
-  c10::DeviceIndex deviceCount() const override { return 1; }
-  c10::DeviceIndex getCurrentDevice() const override { return 0; }
-  void setCurrentDevice(c10::DeviceIndex index) const override { check_device({kDevice.type(), index}); }
+  c10::DeviceIndex deviceCount() const override { return device_count(); }
+  c10::DeviceIndex getCurrentDevice() const override { return this_device().index(); }
+  void setCurrentDevice(c10::DeviceIndex index) const override { select_device({kDeviceType, index}); }
   c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override { return exchangeDevice(index); }
-  c10::Device getDeviceFromPtr(void*) const override { return kDevice; }
+  c10::Device getDeviceFromPtr(void*) const override { return this_device(); }
   c10::Allocator* getPinnedMemoryAllocator() const override { return &PinnedAllocator::instance(); }
   const at::Generator& getDefaultGenerator(c10::DeviceIndex) const override { return default_generator(); }
 
   c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
     setCurrentDevice(index);
-    return 0;
+    return getCurrentDevice();
   }
 
   at::Generator getNewGenerator(c10::DeviceIndex index) const override {
-    check_device({kDevice.type(), index});
+    check_device({kDeviceType, index});
     return new_generator();
   }
 
@@ -87,8 +87,8 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 }  // namespace
 
 void register_hooks() {
-  c10::SetAllocator(kDevice.type(), device_allocator());
-  at::setHostAllocator(kDevice.type(), &PinnedAllocator::instance());
+  c10::SetAllocator(kDeviceType, device_allocator());
+  at::setHostAllocator(kDeviceType, &PinnedAllocator::instance());
   at::RegisterPrivateUse1HooksInterface(new Hooks());
 }
 

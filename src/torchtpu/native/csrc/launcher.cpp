@@ -93,6 +93,8 @@ auto& unread_checks = immortal<std::deque<UnreadChecks>>();
 auto& unfinished = immortal<std::vector<std::weak_ptr<Value>>>();
 auto& unreported = immortal<PyRef>();
 size_t bytes_ahead = 0;
+// A collective will never finish, so nothing queued after it may be waited for.
+bool has_stalled = false;
 
 void fail(Value& value, const PyRef& error) {
   value.set_buffer(nullptr);
@@ -125,6 +127,7 @@ void read_checks(size_t keep) {
     for (py::handle failure : failures) {
       const PyRef error = hold(failure[py::int_(1)]);
       if (!unreported) unreported = error;
+      if (handle(checks.flags).is_none()) has_stalled = !handle(checks.executable).attr("is_finished")().cast<bool>();
       for (const auto& result : checks.results[failure[py::int_(0)].cast<size_t>()]) {
         if (ValuePtr value = result.lock()) fail(*value, error);
       }
@@ -158,6 +161,8 @@ void remember_unfinished(const Segment& segment) {
 void wait_for_unfinished() {
   ++counters.syncs;
   bytes_ahead = 0;
+  read_checks(0);  // Waiting for a collective's check can time out, and waiting for a buffer cannot.
+  if (has_stalled) unfinished.clear();
   while (!unfinished.empty()) {
     const ValuePtr value = unfinished.back().lock();
     unfinished.pop_back();
@@ -319,7 +324,6 @@ void synchronize() {
   LaunchLock lock;
   launch_everything();
   wait_for_unfinished();
-  read_checks(0);
   release_dropped();
   raise_unreported();
 }
@@ -342,6 +346,17 @@ PyRef buffer_of(const Value& value) {
   raise_unreported();
   if (value.error) raise_copy(value.error);
   return value.buffer;
+}
+
+void launch_collective(const Value& source, const ValuePtr& result, py::handle collective) {
+  LaunchLock lock;
+  launch_everything();
+  if (source.error) raise_copy(source.error);
+  RECORD_FUNCTION("torchtpu::collective", c10::ArrayRef<const c10::IValue>{});
+  check_room_for(result->nbytes);
+  result->set_buffer(hold(collective.attr("execute")(handle(source.buffer))));
+  ++counters.launches;
+  unread_checks.push_back({hold(py::reinterpret_borrow<py::object>(collective)), hold(py::none()), {{result}}});
 }
 
 void forget_executables() {

@@ -17,6 +17,9 @@ bool is_idle();
 // The value's device array. Raises the first error not reported yet, or the value's own.
 PyRef buffer_of(const Value& value);
 
+// Launches everything, then the collective. Its errors come like those of an op's checks.
+void launch_collective(const Value& source, const ValuePtr& result, py::handle collective);
+
 // Drops the executables that the launcher holds, so that Python is asked again.
 void forget_executables();
 

@@ -2,6 +2,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "backend.h"
+#include "copy.h"
 #include "generator.h"
 #include "launcher.h"
 #include "recorder.h"
@@ -45,6 +47,16 @@ void set_mode(int mode, bool check_finite) {
   settings.check_finite = check_finite;
 }
 
+void begin_optimizer_step() {
+  flush();
+  tape.in_optimizer_step = true;
+}
+
+void end_optimizer_step() {
+  tape.in_optimizer_step = tape.has_gradients = false;
+  flush();
+}
+
 }  // namespace
 }  // namespace torchtpu
 
@@ -63,6 +75,15 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("flush", torchtpu::flush);
   define("synchronize", synchronize);
   define("forget_executables", forget_executables);
+  define("begin_optimizer_step", begin_optimizer_step);
+  define("end_optimizer_step", end_optimizer_step);
+  define("launch_collective", copy_by_collective);
+  module.def("device_count", [] { return static_cast<int>(device_count()); });
+  define("raise_device_count", raise_device_count);
+  define("check_device", check_device);
+  define("select_device", select_device);
+  module.def("device_index", [] { return static_cast<int>(this_device().index()); });
+  module.def("make_backend", make_backend);
   module.def("default_generator", default_generator);
   module.def("exchange_precision", [](int precision) { return settings.precision.exchange(precision); });
   module.def("set_most_bytes_ahead", [](size_t nbytes) { settings.most_bytes_ahead = nbytes; });

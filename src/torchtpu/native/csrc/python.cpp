@@ -97,6 +97,10 @@ PythonScope::~PythonScope() {
 
 PlanningScope::PlanningScope() : state_(state_of_a_new_thread()) {}
 
+KernelScope::KernelScope() {
+  at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
+}
+
 py::object python_operator(const c10::OperatorHandle& op) {
   return hook("find_operator")(op.schema().name(), op.schema().overload_name());
 }
@@ -109,12 +113,7 @@ py::list python_arguments(const c10::FunctionSchema& schema, const torch::jit::S
 }
 
 void call_in_python(const PyRef& function, const c10::OperatorHandle& op, torch::jit::Stack& stack) {
-  PythonScope scope;
-  at::ThreadLocalStateGuard restore_state{at::ThreadLocalState()};
-  at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
-  at::AutoDispatchBelowADInplaceOrView below_autograd;
-  c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-
+  KernelScope scope;
   const auto& schema = op.schema();
   py::object result = handle(function)(python_operator(op), python_arguments(schema, stack));
   torch::jit::drop(stack, schema.arguments().size());

@@ -47,6 +47,17 @@ class PlanningScope : PythonScope {
   at::ThreadLocalStateGuard state_;
 };
 
+// For Python that implements an op: the ops that it calls go straight to the device.
+class KernelScope : PythonScope {
+ public:
+  KernelScope();
+
+ private:
+  at::ThreadLocalStateGuard restore_state_{at::ThreadLocalState()};
+  at::AutoDispatchBelowADInplaceOrView below_autograd_;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+};
+
 py::object python_operator(const c10::OperatorHandle& op);
 py::list python_arguments(const c10::FunctionSchema& schema, const torch::jit::Stack& stack);
 

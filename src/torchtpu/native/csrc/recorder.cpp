@@ -78,7 +78,7 @@ struct Call {
 
   void add_tensor(const at::Tensor& tensor, const Recorder::Parameter& parameter) {
     if (!tensor.defined()) return key.push_back(kNone);
-    if (tensor.device().type() == kDevice.type()) {
+    if (tensor.device().type() == kDeviceType) {
       key.push_back(kOnDevice);
       return tensors.push_back(&tensor);
     }
@@ -232,17 +232,28 @@ Scalars pack_scalars(const c10::OperatorHandle& op, const Plan& plan, const Call
   return scalars;
 }
 
+bool is_forward_pass(const Call& call) {
+  return c10::GradMode::is_enabled() &&
+         std::ranges::any_of(call.tensors, [](const at::Tensor* tensor) { return tensor->requires_grad(); });
+}
+
 // Returns whether a segment is now due.
-bool append_node(const std::shared_ptr<const Plan>& plan, Scalars&& scalars, c10::ArrayRef<Cell*> cells) {
+bool append_node(const std::shared_ptr<const Plan>& plan, Scalars&& scalars, const Call& call,
+                 c10::ArrayRef<Cell*> cells) {
   Node& node = tape.start_node();
   node.plan = plan;
   node.scalars = std::move(scalars);
   for (int tensor : plan->inputs) node.inputs.push_back(cells[tensor]->value);
   // Count the reads first, so that a replaced buffer is seen to be held by the tape.
-  for (const ValuePtr& input : node.inputs) ++input->readers;
+  for (const ValuePtr& input : node.inputs) {
+    ++input->readers;
+    node.is_replicated |= input->is_replicated;
+  }
+  if (node.is_replicated) node.is_replicated = !tape.in_optimizer_step && !is_forward_pass(call);
   for (const Plan::Output& output : plan->outputs) {
     Cell& cell = *cells[output.tensor];
     const ValuePtr& value = node.outputs.emplace_back(std::make_shared<Value>(cell.nbytes));
+    value->is_replicated = node.is_replicated;
     if (cell.value && settings.mode != Mode::Fused && cell.type == output.type) {
       node.replaced.emplace_back(cell.value, value);
     }
@@ -346,7 +357,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
       operands.cells.push_back(&cell_of(created.back()));
     }
     const bool is_due =
-        plan->step && append_node(plan, pack_scalars(op, *plan, call, operands), operands.cells);
+        plan->step && append_node(plan, pack_scalars(op, *plan, call, operands), call, operands.cells);
     // The mutex orders these, so no atomic addition is needed.
     counters.ops.store(counters.ops.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     lock.unlock();

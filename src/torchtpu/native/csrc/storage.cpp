@@ -93,7 +93,7 @@ struct Allocator final : c10::DeviceAllocator {
       memory.storage_bytes.increase(nbytes);
     }
     void* address = reinterpret_cast<void*>(cell->address);
-    return {address, cell.release(), delete_cell, kDevice};
+    return {address, cell.release(), delete_cell, settle_device()};
   }
 
   void copy_data(void*, const void*, size_t) const override {
@@ -110,7 +110,7 @@ struct Allocator final : c10::DeviceAllocator {
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    check_device({kDevice.type(), index});
+    check_device({kDeviceType, index});
     std::lock_guard lock(memory.mutex);
     c10::CachingDeviceAllocator::DeviceStats stats;
     stats.allocation[0] = stats.active[0] = memory.storages;
@@ -139,11 +139,6 @@ struct Allocator final : c10::DeviceAllocator {
 };
 
 }  // namespace
-
-void check_device(c10::Device device) {
-  TORCH_CHECK(device.index() <= 0, "Invalid device index: ", device,
-              " does not exist. Each process drives one chip, so use 'tpu' or 'tpu:0'.");
-}
 
 BufferType BufferType::of(const at::Tensor& dense) {
   c10::SmallVector<std::pair<int64_t, int64_t>, 5> dimensions;

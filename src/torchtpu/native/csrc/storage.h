@@ -5,13 +5,10 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
+#include "devices.h"
 #include "python.h"
 
 namespace torchtpu {
-
-inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
-
-void check_device(c10::Device device);
 
 // The array behind a storage: its dimensions in memory order, without those of size 1.
 struct BufferType {
@@ -40,6 +37,8 @@ struct Value {
   at::Tensor staged;
   std::atomic<bool> on_device = false;
   std::atomic<int> cells = 0, readers = 0;
+  // It comes from reduced gradients, so every rank must round it alike.
+  bool is_replicated = false;
 
   // The launcher's scratch space for numbering a segment.
   uint64_t segment = 0;

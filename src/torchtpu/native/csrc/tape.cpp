@@ -17,7 +17,10 @@ bool Tape::finish_node() {
   Node& node = nodes_.back();
   const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
   node.follows_backward = std::exchange(in_backward_, in_backward) && !in_backward;
-  const bool runs_alone = settings.mode != Mode::Fused || node.plan->runs_alone;
+  if (in_backward) has_gradients = true;
+  // Fusion changes rounding, and ranks that diverge fuse differently.
+  const bool must_round_alike = node.is_replicated && !in_backward;
+  const bool runs_alone = settings.mode != Mode::Fused || node.plan->runs_alone || must_round_alike;
   // Cutting after a backward pass frees its activations before the next forward pass runs.
   if (runs_alone || node.follows_backward) {
     end_segment(nodes_.size() - 1);
@@ -31,7 +34,7 @@ bool Tape::finish_node() {
   std::shift_left(window_.begin(), window_.end(), 1);
   window_.back() = node.plan->digest;
   for (uint64_t digest : window_) node.context = mix(node.context, digest);
-  cut_at_repeats();
+  if (!in_optimizer_step) cut_at_repeats();
   if (nodes_.size() - ended_ >= kLongestSegment) end_segment(nodes_.size());
   if (stranded_bytes > kMostStrandedBytes) cut();
   return first_segment_is_due();

@@ -40,7 +40,7 @@ struct Node {
   std::vector<std::pair<ValuePtr, ValuePtr>> replaced;
   Scalars scalars;
   uint64_t context = 0;
-  bool follows_backward = false;
+  bool follows_backward = false, is_replicated = false;
 };
 
 // Never call Python or take the GIL while holding `mutex`. It also guards every cell.
@@ -56,6 +56,11 @@ class Tape {
   // The first segment's nodes if it is due, or none. They stay on the tape until pop().
   c10::SmallVector<Node*, 1> due_segment();
   void pop(size_t count);
+
+  // Whether a backward pass has run since the last optimizer step.
+  std::atomic<bool> has_gradients = false;
+  // Only in a job. Such a step is cut by its own ops alone, and so alike on every rank.
+  std::atomic<bool> in_optimizer_step = false;
 
   // Rises at each pop().
   uint64_t launched() const { return launched_; }

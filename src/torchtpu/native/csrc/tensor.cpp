@@ -30,7 +30,7 @@ void shape_blank_storage(const at::Tensor& tensor) {
 }
 
 void check_options(std::optional<at::Device> device, std::optional<bool> pin_memory) {
-  if (device) check_device(*device);
+  if (device) select_device(*device);
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
 }
 
@@ -129,7 +129,7 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
   if (has_data && nbytes > 0) {
     if (nbytes % c10::elementSize(dtype) != 0) dtype = at::kByte;
     const auto flat = [&](const c10::Storage& bytes) {
-      return at::empty({0}, at::device(kDevice).dtype(dtype)).set_(bytes);
+      return at::empty({0}, at::device(this_device()).dtype(dtype)).set_(bytes);
     };
     const at::Tensor target = flat(resized), source = flat(storage);
     shape_blank_storage(target);

@@ -1,0 +1,79 @@
+"""Ends a process whose collective can never finish, wherever its main thread is."""
+
+import atexit
+import collections
+import contextlib
+import functools
+import os
+import sys
+import threading
+from typing import Any
+
+import torch.distributed as dist
+
+from torchtpu.native import core
+from torchtpu.runtime import jax_internals
+from torchtpu.runtime.job import Job
+
+_SECONDS_BETWEEN_ROUNDS = 0.25
+# The device's queue is stuck for good. A script that has been told may still tidy up.
+_SECONDS_TO_NOTICE, _SECONDS_TO_TIDY_UP = 2.0, 30.0
+
+_unfinished: collections.deque[Any] = collections.deque()
+_is_reported = False
+
+
+def watch(collective: Any) -> None:
+    _unfinished.append(collective)
+
+
+def note_reported() -> None:
+    global _is_reported
+    _is_reported = True
+
+
+def is_healthy() -> bool:
+    """False after a stall, and while an exception unwinds, when peers may never answer."""
+    return not (_is_reported or hasattr(sys, "last_value") or sys.exception())
+
+
+@functools.cache
+def start(job: Job) -> None:
+    stop = threading.Event()
+    thread = threading.Thread(None, _patrol, "torchtpu-watchdog", [stop], daemon=True)
+    thread.start()
+    atexit.register(thread.join)
+    atexit.register(stop.set)
+    atexit.register(_leave, job)
+
+
+def _patrol(stop: threading.Event) -> None:
+    while not stop.wait(_SECONDS_BETWEEN_ROUNDS):
+        while _unfinished and _unfinished[0].is_finished():
+            _unfinished.popleft()
+        if _unfinished and (stall := _unfinished[0].stall()):
+            if stop.wait(_SECONDS_TO_NOTICE) or (_is_reported and stop.wait(_SECONDS_TO_TIDY_UP)):
+                return
+            _end(stall)
+
+
+def _end(error: BaseException) -> None:
+    print(f"torchtpu: {type(error).__name__}: {error}", file=sys.stderr, flush=True)
+    sys.stdout.flush()
+    os._exit(1)
+
+
+def _leave(job: Job) -> None:
+    """Peers may still be waiting for what this rank has launched."""
+    if core().is_in_bad_fork():
+        return
+    jax_internals.never_destroy(job.devices[0].client)  # That would wait for a stuck collective.
+    is_orderly = is_healthy()
+    try:
+        if is_orderly:
+            core().synchronize()
+    except dist.DistBackendError as error:
+        _end(error)
+    finally:
+        with contextlib.suppress(dist.DistError):
+            job.leave(is_orderly)
