@@ -19,7 +19,7 @@ PATIENCE = 120
 
 
 def has_namespaces():
-    probe = ["unshare", "--net", "ip", "link", "add", "a", "type", "veth", "peer", "name", "b"]
+    probe = ["unshare", "--net", "ip", "link", "add", "one", "type", "veth", "peer", "name", "two"]
     return all(map(shutil.which, probe[:3:2])) and not subprocess.run(probe, check=False).returncode
 
 

@@ -65,6 +65,10 @@ def reductions_of_any_layout(rank, size, folder):
         view(expected).copy_(view(sum(of_all(size, 3, 4))))
         assert_same(x, expected)
     x = of_rank(rank, 3, 4).to("tpu")
+    kept, pending = x.clone() if rank else of_rank(rank, 3, 4), x + 1
+    dist.all_reduce(x)
+    assert_same([kept, pending - 1], [of_rank(rank, 3, 4)] * 2)
+    x = of_rank(rank, 3, 4).to("tpu")
     dist.reduce(x := x.T.contiguous().T if rank == 1 else x, dst=1)
     assert_same(x, sum(of_all(size, 3, 4)) if rank == 1 else of_rank(rank, 3, 4))
     dist.all_reduce(z := of_rank(rank, 2, dtype=torch.complex64).to("tpu") * 1j)

@@ -13,7 +13,7 @@ from torchtpu.native import core
 from torchtpu.runtime import jax_internals
 from torchtpu.runtime.job import Job
 
-_LONGEST_NAP = 0.002
+_LONGEST_NAP = 0.001
 # A peer may finish its part, and exit, a little before ours is done.
 _SECONDS_AFTER_EXIT = 5.0
 _SECONDS_BETWEEN_LOOKS = 0.5

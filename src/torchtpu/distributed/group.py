@@ -69,6 +69,7 @@ class Group:
         self.rank, self.size = rank, len(ranks)
         self._batch: list[_Transfer] | None = None
         self._last: Launched = None
+        self._is_default = False
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout = seconds
@@ -225,6 +226,7 @@ class Group:
         *options: Any,
         ranks: tuple[int, ...] = (),
     ) -> Tensor:
+        self._become_default()
         if self.size == 1:
             return x.reshape(result_shape).clone()
         description = self._titled(f"{title} of {str(x.dtype).removeprefix('torch.')}{[*x.shape]}")
@@ -232,6 +234,13 @@ class Group:
             description, self._timeout, x, result_shape, body, *options
         )
         return result
+
+    def _become_default(self) -> None:
+        """Given no backend's name, PyTorch takes the group for gloo's, and DDP then fails."""
+        if not self._is_default:
+            self._is_default = True
+            group = dist.distributed_c10d._resolve_process_group(self._name)
+            group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
 
     def _titled(self, text: str) -> str:
         return f"{text} in group {self._name}"

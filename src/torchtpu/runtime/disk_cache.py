@@ -25,7 +25,9 @@ def _toolchain() -> dict[str, object]:
         "torch": (torch.__version__, torch.version.git_version),
         "jax": (jax.__version__, jaxlib.version.__version__),
         "runtime": (device.platform, device.client.platform_version),
-        "hardware": (device.device_kind, jax_internals.hardware_fingerprint(device)),
+        "hardware": jax_internals.cpu_fingerprint()
+        if device.platform == "cpu"
+        else device.device_kind,
         "flags": [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")],
     }
 
@@ -41,9 +43,11 @@ def load(key: object) -> tuple[Any, Any] | None:
         return None
     description, _, serialized = payload.partition(b"\n")
     try:
-        return json.loads(description), jax_internals.deserialize(serialized, client.device())
+        executable = jax_internals.deserialize(serialized, client.device())
     except jax.errors.JaxRuntimeError:
         return None
+    is_ours = executable.local_devices() == [client.device()]
+    return (json.loads(description), executable) if is_ours else None
 
 
 def store(key: object, description: Any, executable: Any) -> None:

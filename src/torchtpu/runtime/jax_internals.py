@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed
+from jax._src import compiler, distributed
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax, lapack, xla_client
 
@@ -49,7 +49,9 @@ def serialize(executable: Any) -> bytes:
 def deserialize(data: bytes, device: Any) -> Any:
     if b"lapack_" in data:  # JAX finds LAPACK only while lowering, which a loaded program skips.
         lapack._lapack.initialize()
-    return device.client.deserialize_executable(data, xla_client.DeviceList((device,)), None)
+    # Another rank may have compiled it, for its own device.
+    options = compiler.get_compile_options(1, 1, np.array([[device]]), backend=device.client)
+    return device.client.deserialize_executable(data, xla_client.DeviceList((device,)), options)
 
 
 def serve_coordinator(address: str, size: int) -> None:
@@ -94,9 +96,9 @@ def never_destroy(item: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
 
 
-def hardware_fingerprint(device: Any) -> str:
-    """Covers the chip's generation, or the CPU's instruction set."""
-    return str(xla_client.get_topology_for_devices([device]).fingerprint())
+def cpu_fingerprint() -> str:
+    """Covers the instruction set."""
+    return str(xla_client.get_topology_for_devices(jax.local_devices(backend="cpu")).fingerprint())
 
 
 def without_dead_code(jaxpr: Any) -> tuple[Any, list[bool]]:
