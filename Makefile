@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint sweep sweep-tpu bench bench-distributed
+.PHONY: install demo test lint sweep sweep-tpu bench bench-distributed bench-experts
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -11,7 +11,7 @@ $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --upgrade pip
 	$(BIN)/pip install torch==2.13.0
-	$(BIN)/pip install --editable ".[dev,tpu]"
+	$(BIN)/pip install --editable ".[dev,tpu,helion,tokamax]"
 	touch $@
 
 demo: install
@@ -40,3 +40,6 @@ bench: install
 
 bench-distributed: install
 	$(BIN)/python -m benchmarks.distributed
+
+bench-experts: install
+	$(BIN)/python -m benchmarks.experts

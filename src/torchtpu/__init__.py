@@ -1,13 +1,16 @@
 """A native PyTorch backend for TPUs. Importing it registers the `"tpu"` device and `torch.tpu`."""
 
-import torch as _torch  # noqa: F401  First, because it may import us through its entry point.
+import sys as _sys
+
+import torch as _torch  # First, because it may import us through its entry point.
 
 import _torchtpu_boot
+from torchtpu import pallas
 from torchtpu.compile import export
 from torchtpu.preflight import estimate
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "estimate", "export"]
+__all__ = ["__version__", "estimate", "export", "pallas"]
 
 if _torchtpu_boot.registers_on_import:
     from torchtpu.compile.defaults import install as _install_compile_defaults
@@ -16,4 +19,5 @@ if _torchtpu_boot.registers_on_import:
 
     _register()
     _register_distributed()
+    _sys.modules["torch.tpu.pallas"] = vars(_torch)["tpu"].pallas = pallas
     _install_compile_defaults()

@@ -1,7 +1,11 @@
 """Makes `"tpu"` the default backend, and tells Dynamo about the device."""
 
+from typing import Any
+
+import torch
 from torch._dynamo import device_interface, trace_rules
 from torch._dynamo.backends import registry
+from torch._subclasses.fake_impls import register_op_impl
 
 from torchtpu import device as tpu
 
@@ -42,6 +46,17 @@ for _name in (
     "device.streams",
 ):
     trace_rules.add(f"torchtpu.{_name}")
+
+
+@register_op_impl(torch.ops.aten._grouped_mm.default)
+def _fake_grouped_mm(mode: Any, op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if x.device.type != "tpu":
+        return NotImplemented
+    from torchtpu.ops.grouped_matmul import result_shape
+
+    with mode:
+        return x.new_empty(result_shape(x, *args, **kwargs))
+
 
 # Older releases have no such setting: there, users pass backend="tpu".
 if hasattr(registry, "set_default_backend") and registry.get_default_backend() == "inductor":

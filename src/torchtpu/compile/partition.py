@@ -80,7 +80,7 @@ def _fits_a_region(node: fx.Node, module: fx.GraphModule) -> bool:
             if isinstance(body, fx.GraphModule)
             for inner in body.graph.nodes
         )
-    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims", "torchtpu"):
         return False
     rule = rule_for(op)
     if op.overloadpacket in _NEED_REAL_STORAGE:

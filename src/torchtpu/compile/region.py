@@ -15,7 +15,7 @@ from torchtpu.ops import table
 from torchtpu.runtime.digest import digest
 
 # The first tensor only sends the call to the device. The rest may be 0-d CPU tensors.
-_library = torch.library.Library("torchtpu", "DEF")
+_library = torch.library.Library("torchtpu", "FRAGMENT")
 _library.define(
     "region(Tensor on_device, int digest, Tensor?[] tensors, Scalar[] numbers) -> Tensor[]"
 )

@@ -55,7 +55,7 @@ def trace(signature: Signature, precision: int, check_finite: bool) -> Plan:
     inputs = list(itertools.compress(storages, used))
     positions = {tensors[tensor].alias: position for position, tensor in enumerate(inputs)}
     step = Step(
-        name=rule.variant.overloadpacket.__name__,
+        name=effects.name or rule.variant.overloadpacket.__name__,
         digest=digest(signature.description, effects.used_precision and [precision], check_finite),
         jaxpr=jaxpr,
         constants=closed.consts,

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,12 +11,16 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torchtpu.ops import context
+from torchtpu.ops import context, splash
 from torchtpu.ops.matmul import contract
 from torchtpu.ops.numerics import cast, widen
 from torchtpu.ops.table import aten, has_kernel, lowering, precondition, require
+from torchtpu.ops.tpu_variants import by_platform
 
 _HEADS = ((0, 1), (0, 1))
+_MOST_SCORES, _BLOCK = 2048 * 2048, 128
+# The probability, and the generator's seed and offset.
+_Dropout = tuple[float, Array, Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,8 @@ class _Attention:
     query: Array
     key: Array
     scale: float | None
+    # The position of the first query, where these are a block of a longer sequence.
+    first: Any = 0
 
     def grouped(self, x: Array) -> Array:
         return x.reshape(*self.key.shape[:2], -1, x.shape[-1])
@@ -43,7 +49,8 @@ class _Attention:
         if bias is not None:
             scores = scores + cast(bias, scores.dtype)
         if is_causal:
-            scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -np.inf)
+            rows, columns = (lax.iota(np.int32, size) for size in scores.shape[-2:])
+            scores = jnp.where(rows[:, None] + self.first >= columns, scores, -np.inf)
         return scores
 
     def mix(self, weights: Array, rows: Array) -> Array:
@@ -56,12 +63,79 @@ class _Attention:
         weights = self.grouped(cast(weights, rows.dtype))
         return contract(weights, self.grouped(rows), (((2,), (2,)), _HEADS))
 
+    def dropped(self, x: Array, dropout: _Dropout) -> Array:
+        probability, seed, offset = dropout
+        if probability == 0:
+            return x
+        key = jax.random.fold_in(context.key_at(seed, offset), self.first)
+        kept = jax.random.uniform(key, x.shape, np.float32) >= probability
+        return jnp.where(kept, x / (1 - probability), 0)
 
-def _dropout(x: Array, probability: float, seed: Array, offset: Array) -> Array:
-    if probability == 0:
-        return x
-    kept = jax.random.uniform(context.key_at(seed, offset), x.shape, np.float32) >= probability
-    return jnp.where(kept, x / (1 - probability), 0)
+    def forward(
+        self, value: Array, bias: Array | None, is_causal: bool, dropout: _Dropout
+    ) -> tuple[Array, Array]:
+        scores = self.scores(bias, is_causal)
+        peak = scores.max(-1, keepdims=True)
+        is_masked_out = jnp.isneginf(peak)  # Such a query attends to nothing, and gives zeros.
+        peak = jnp.where(is_masked_out, 0, peak)
+        weights = lax.exp(scores - peak)
+        total = jnp.where(is_masked_out, 1, weights.sum(-1, keepdims=True))
+        result = self.mix(self.dropped(weights, dropout), value) / total
+        return cast(result, value.dtype), (peak + lax.log(total))[..., 0]
+
+    def backward(
+        self, grad: Array, value: Array, bias: Array | None, is_causal: bool, dropout: _Dropout
+    ) -> tuple[Array, ...]:
+        """The gradients of the queries, keys, values and scores."""
+        # The saved logarithm would lose all precision beside a mask of the dtype's lowest value.
+        scores = self.scores(bias, is_causal)
+        peak = scores.max(-1, keepdims=True)
+        weights = lax.exp(scores - peak)
+        weights = jnp.where(jnp.isneginf(peak), 0, weights / weights.sum(-1, keepdims=True))
+        grad_weights = self.by_head(contract(self.grouped(grad), value, (((3,), (3,)), _HEADS)))
+        grad_weights = self.dropped(widen(grad_weights), dropout)
+        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdims=True))
+        return (
+            self.mix(grad_scores, self.key) * self.factor,
+            self.mix_back(grad_scores, self.query) * self.factor,
+            self.mix_back(self.dropped(weights, dropout), grad),
+            grad_scores,
+        )
+
+    def by_blocks(
+        self, visit: Callable[..., Any], totals: Sequence[Array], *per_query: Array | None
+    ) -> tuple[list[Array], list[Array]]:
+        """`visit` gives arrays to add to the totals, and arrays with a row for each query.
+        Long sequences go a block of queries at a time, so that few scores exist at once."""
+        length = self.query.shape[2]
+        if length * self.key.shape[2] <= _MOST_SCORES or length < 2 * _BLOCK:
+            return visit(self, *per_query)  # type: ignore[no-any-return]
+
+        def add_block(totals: Sequence[Array], first: Any, size: int = _BLOCK) -> Any:
+            query, *others = (
+                x if x is None or x.shape[2] == 1 else lax.dynamic_slice_in_dim(x, first, size, 2)
+                for x in (self.query, *per_query)
+            )
+            terms, rows = visit(dataclasses.replace(self, query=query, first=first), *others)
+            return list(map(jnp.add, totals, terms)), rows
+
+        count, rest = divmod(length, _BLOCK)
+        totals, blocks = lax.scan(add_block, list(totals), _BLOCK * lax.iota(np.int32, count))
+        rows = [lax.collapse(jnp.moveaxis(x, 0, 2), 2, 4) for x in blocks]
+        if rest:
+            totals, last = add_block(totals, length - rest, rest)
+            rows = [jnp.concatenate(pair, 2) for pair in zip(rows, last, strict=True)]
+        return list(totals), rows
+
+    def splash(self, value: Array, bias: Array | None, is_causal: bool, dropout_p: float) -> Any:
+        """The TPU's kernel, if it can take this call."""
+        if bias is None and not dropout_p and splash.suits(self.query, self.key, value):
+            return splash.Splash(is_causal, self.factor, context.precision(value.dtype))
+        return None
+
+
+def _with_four_axes(bias: Array | None) -> Array | None:
+    return None if bias is None else bias.reshape((1,) * (4 - bias.ndim) + bias.shape)
 
 
 @lowering(aten._scaled_dot_product_fused_attention_overrideable)
@@ -75,17 +149,18 @@ def attention(
     return_debug_mask: bool,
     scale: float | None,
 ) -> tuple[Any, ...]:
-    heads = _Attention(query, key, scale)
-    scores = heads.scores(bias, is_causal)
-    peak = scores.max(-1, keepdims=True)
-    is_masked_out = jnp.isneginf(peak)  # Such a query attends to nothing, and gives zeros.
-    peak = jnp.where(is_masked_out, 0, peak)
-    weights = lax.exp(scores - peak)
-    total = jnp.where(is_masked_out, 1, weights.sum(-1, keepdims=True))
     seed, offset = context.random_state() if dropout_p else (jnp.zeros((), np.int64),) * 2
-    result = heads.mix(_dropout(weights, dropout_p, seed, offset), value) / total
-    log_total = (peak + lax.log(total))[..., 0]
-    return result, log_total, None, None, query.shape[2], key.shape[2], seed, offset, None
+
+    def with_xla(query: Array, key: Array, value: Array) -> list[Array]:
+        def visit(block: _Attention, bias: Array | None) -> Any:
+            return [], block.forward(value, bias, is_causal, (dropout_p, seed, offset))
+
+        return _Attention(query, key, scale).by_blocks(visit, [], _with_four_axes(bias))[1]
+
+    kernel = _Attention(query, key, scale).splash(value, bias, is_causal, dropout_p)
+    inputs = query, key, value
+    results = by_platform(with_xla, kernel.forward, *inputs) if kernel else with_xla(*inputs)
+    return *results, None, None, query.shape[2], key.shape[2], seed, offset, None
 
 
 @lowering(aten._scaled_dot_product_fused_attention_overrideable_backward)
@@ -100,27 +175,28 @@ def attention_backward(
     scale: float | None,
 ) -> tuple[Array | None, ...]:
     dropout_p, is_causal, seed, offset = saved[-4:]
-    heads = _Attention(query, key, scale)
-    # The saved logarithm would lose all precision beside a mask of the dtype's lowest value.
-    scores = heads.scores(bias, is_causal)
-    peak = scores.max(-1, keepdims=True)
-    weights = lax.exp(scores - peak)
-    weights = jnp.where(jnp.isneginf(peak), 0, weights / weights.sum(-1, keepdims=True))
+    full_bias = _with_four_axes(bias)
+    has_bias_gradient = bias is not None and wanted[3]
 
-    grad_weights = heads.by_head(contract(heads.grouped(grad), value, (((3,), (3,)), _HEADS)))
-    grad_weights = _dropout(widen(grad_weights), dropout_p, seed, offset)
-    grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdims=True))
-    grad_bias = None
-    if bias is not None and wanted[3]:
-        shape = (1,) * (4 - bias.ndim) + bias.shape
-        spread = [axis for axis in range(4) if shape[axis] == 1]
-        grad_bias = grad_scores.sum(spread).reshape(bias.shape)
-    return (
-        heads.mix(grad_scores, key) * heads.factor,
-        heads.mix_back(grad_scores, query) * heads.factor,
-        heads.mix_back(_dropout(weights, dropout_p, seed, offset), grad),
-        grad_bias,
-    )
+    def with_xla(grad: Array, query: Array, key: Array, value: Array) -> list[Array]:
+        def visit(block: _Attention, grad: Array, bias: Any) -> Any:
+            grads = block.backward(grad, value, bias, is_causal, (dropout_p, seed, offset))
+            if not has_bias_gradient:
+                return grads[1:3], grads[:1]
+            spread = [axis for axis in (0, 1, 3) if bias.shape[axis] == 1]
+            return grads[1:3], (grads[0], grads[3].sum(spread, keepdims=True))
+
+        zeros = [widen(jnp.zeros_like(x)) for x in (key, value)]
+        totals, rows = _Attention(query, key, scale).by_blocks(visit, zeros, grad, full_bias)
+        return [*(cast(x, query.dtype) for x in (rows[0], *totals)), *rows[1:]]
+
+    kernel = _Attention(query, key, scale).splash(value, bias, is_causal, dropout_p)
+    inputs = grad, query, key, value
+    grads = by_platform(with_xla, kernel.backward, *inputs) if kernel else with_xla(*inputs)
+    if bias is None or full_bias is None or not has_bias_gradient:
+        return *grads, None
+    grad_bias = grads[3].sum(2) if full_bias.shape[2] == 1 else grads[3]
+    return *grads[:3], grad_bias.reshape(bias.shape)
 
 
 @precondition(aten._scaled_dot_product_fused_attention_overrideable)

@@ -36,6 +36,7 @@ class Effects:
     seed: Array
     offset: Array
     used_precision: bool = False
+    name: str | None = None
     draws: int = 0
     checks: list[Check] = dataclasses.field(default_factory=list)
     passed: list[Array] = dataclasses.field(default_factory=list)
@@ -113,6 +114,11 @@ def precision(dtype: np.dtype) -> lax.Precision:
     effects = _current.get().effects
     effects.used_precision = True
     return _PRECISIONS[effects.precision]
+
+
+def name_step(name: str) -> None:
+    """What errors and reports call this node, in place of its op."""
+    _current.get().effects.name = name
 
 
 def random_state() -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """Lets a lowering take another form when its program is compiled for a TPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 
 _variant = Primitive("by_platform")
 _variant.multiple_results = True
-_variant.def_abstract_eval(lambda *_, default, on_tpu: default.out_avals)
+_variant.def_abstract_eval(lambda *_, default, **__: default.out_avals)
 
 
 def by_platform(default: Callable[..., Any], on_tpu: Callable[..., Any], *arrays: Array) -> Any:
@@ -21,17 +21,26 @@ def by_platform(default: Callable[..., Any], on_tpu: Callable[..., Any], *arrays
     types off: Mosaic refuses 64-bit indices, and with them XLA's SVD aborts the compiler.
     """
     closed, results = jax.make_jaxpr(default, return_shape=True)(*arrays)
-    flat = _variant.bind(*arrays, default=closed, on_tpu=on_tpu)
-    return jax.tree.unflatten(jax.tree.structure(results), flat)
+    return jax.tree.unflatten(jax.tree.structure(results), bind(closed, on_tpu, True, *arrays))
 
 
-def _lower_default(context: Any, *operands: Any, default: Any, on_tpu: Any) -> Any:
-    return mlir.lower_fun(jaxpr_as_fun(default))(context, *operands)
+def bind(default: Any, on_tpu: Callable[..., Any], x64: bool, *arrays: Array) -> list[Array]:
+    """The same, with `default` as a jaxpr, which was traced with 64-bit types on or off."""
+    return list(_variant.bind(*arrays, default=default, on_tpu=on_tpu, x64=x64))
 
 
-def _lower_for_tpu(context: Any, *operands: Any, default: Any, on_tpu: Any) -> Any:
-    types = {str(value.dtype) for value in (*context.avals_in, *context.avals_out)}
-    with jax.enable_x64(not types.isdisjoint({"int64", "uint64", "float64", "complex128"})):
+def has_64_bits(arrays: Sequence[Any]) -> bool:
+    return any(str(x.dtype) in ("int64", "uint64", "float64", "complex128") for x in arrays)
+
+
+def _lower_default(context: Any, *operands: Any, default: Any, on_tpu: Any, x64: bool) -> Any:
+    with jax.enable_x64(x64):
+        return mlir.lower_fun(jaxpr_as_fun(default))(context, *operands)
+
+
+def _lower_for_tpu(context: Any, *operands: Any, default: Any, on_tpu: Any, x64: bool) -> Any:
+    # Mosaic refuses the highest precision for narrow floats, so `on_tpu` names its own.
+    with jax.enable_x64(has_64_bits(context.avals_in)), jax.default_matmul_precision(None):
         return mlir.lower_fun(lambda *arrays: jax.tree.leaves(on_tpu(*arrays)))(context, *operands)
 
 

@@ -62,7 +62,7 @@ class _DryExecutable:
         return []
 
 
-class _DryRun:
+class DryRun:
     def __init__(self, chip: str) -> None:
         self.ledger = Ledger(chip_named(chip))
         self.given: list[tuple[torch.Tensor, int]] = []
@@ -132,7 +132,7 @@ def measure(
         raise TypeError(f"torchtpu.estimate takes a module or a function, but got {function!r}.")
     chip_named(chip)
     device.synchronize()  # Starts the runtime before libtpu is loaded for compiling alone.
-    run = _DryRun(chip)
+    run = DryRun(chip)
     args, kwargs = as_meta((args, kwargs))
     # Parameters that the call never uses take memory too.
     given = [tensor for tensor in reachable_tensors(function, args, kwargs) if tensor.is_meta]
@@ -152,7 +152,7 @@ def measure(
     return _summarize(run, roles)
 
 
-def _summarize(run: _DryRun, roles: dict[str, int]) -> Estimate:
+def _summarize(run: DryRun, roles: dict[str, int]) -> Estimate:
     chip = run.ledger.chip
     for launches in run.ledger.launches.values():
         if refusal := launches.verdict[1]:

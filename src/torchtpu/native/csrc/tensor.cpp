@@ -106,7 +106,10 @@ int64_t choose_attention(const at::Tensor& query, const at::Tensor& key, const a
     return tensor.dim() == 4 && tensor.is_floating_point() && tensor.sym_numel() > 0 && !tensor._fw_grad(0).defined();
   };
   const bool is_transformed = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
-  const bool is_fused = at::globalContext().userEnabledOverrideableSDP() && !is_transformed && suits(query) &&
+  const at::Context& allowed = at::globalContext();
+  const bool is_allowed = allowed.userEnabledOverrideableSDP() || allowed.userEnabledFlashSDP() ||
+                          allowed.userEnabledMemEfficientSDP() || allowed.userEnabledCuDNNSDP();
+  const bool is_fused = is_allowed && !is_transformed && suits(query) &&
                         suits(key) && suits(value) && query.sym_size(0) == key.sym_size(0) &&
                         key.sym_sizes().slice(0, 2) == value.sym_sizes().slice(0, 2) &&
                         !(is_causal && mask && mask->defined()) &&

@@ -1,0 +1,1 @@
+"""The paths that Hugging Face's TPU kernels import."""

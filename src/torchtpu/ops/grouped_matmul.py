@@ -1,0 +1,144 @@
+"""`_grouped_mm`: each group of rows meets a matrix of its own. Sizes stay on the device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax import Array, lax
+
+from torchtpu.ops import context
+from torchtpu.ops.matmul import matmul
+from torchtpu.ops.numerics import DType, cast, math_dtype
+from torchtpu.ops.table import aten, lowering, precondition, require
+from torchtpu.ops.tpu_variants import by_platform
+
+_FEWEST_ROWS, _MOST_ROWS = 8, 256
+_OVER_ROWS = (((0,), (0,)), ((), ()))
+
+
+@lowering(aten._grouped_mm, use_meta=False)
+def grouped_matmul(x: Array, y: Array, ends: Array | None, bias: None, out_dtype: DType) -> Array:
+    """What lies beyond the last group's end gives zeros."""
+    if ends is None:
+        return cast(matmul(x, y), x.dtype)
+    if x.ndim == 3:
+        return _rows_by_matrices(y.mT, x.mT, ends, not context.is_transposed(x)).mT
+    if y.ndim == 3:
+        return _rows_by_matrices(x, y, ends, context.is_transposed(y))
+    return _choose(_summed_in_loop, _summed_on_tpu, (len(ends), len(x), y.shape[1]), x.mT, y, ends)
+
+
+def _rows_by_matrices(x: Array, matrices: Array, ends: Array, is_transposed: bool) -> Array:
+    """Transposed matrices are used as they lie in memory, since a copy would read them all."""
+    forms = (functools.partial(form, axis=int(is_transposed)) for form in (_in_loop, _on_tpu))
+    shape = len(x), matrices.shape[2]
+    return _choose(*forms, shape, x, matrices.mT if is_transposed else matrices, ends)  # type: ignore[call-arg]
+
+
+def _choose(
+    loop: Any, on_tpu: Any, shape: tuple[int, ...], x: Array, y: Array, ends: Array
+) -> Array:
+    message = "offs must not fall, and must lie between 0 and the size of the grouped dimension"
+    is_valid = context.check((_sizes(ends) >= 0) & (ends <= len(x)), message, RuntimeError)
+    if not (x.size and y.size and ends.size):
+        return jnp.zeros(shape, x.dtype)
+    forms = [
+        functools.partial(form, precision=context.precision(x.dtype)) for form in (loop, on_tpu)
+    ]
+    ends = jnp.where(is_valid, ends, 0)
+    result: Array = (
+        forms[0](x, y, ends) if x.dtype == np.float64 else by_platform(*forms, x, y, ends)
+    )  # type: ignore[call-arg]
+    return result
+
+
+def _sizes(ends: Array) -> Array:
+    return jnp.diff(ends, prepend=np.int32(0))
+
+
+def _over_tiles(rows: int, ends: Array, visit: Callable[..., Any], state: Any) -> Any:
+    """Visit each run of rows within one group. An empty group costs nothing, whereas XLA's
+    `ragged_dot` for the CPU multiplies every row by every matrix."""
+    height = min(rows, int(np.clip(2 * rows // len(ends), _FEWEST_ROWS, _MOST_ROWS)))
+
+    def step(carried: tuple[Array, Any]) -> tuple[Array, Any]:
+        start, state = carried
+        group = jnp.sum(ends <= start, dtype=np.int32)
+        stop, top = jnp.minimum(ends[group], start + height), jnp.minimum(start, rows - height)
+        positions = top + lax.iota(np.int32, height)[:, None]
+        return stop, visit(state, group, top, (positions >= start) & (positions < stop))
+
+    return lax.while_loop(lambda carried: carried[0] < ends[-1], step, (np.int32(0), state))[1]
+
+
+def _in_loop(x: Array, matrices: Array, ends: Array, axis: int, precision: Any) -> Array:
+    # Or XLA's CPU client widens every narrow matrix before the loop.
+    bits = lax.bitcast_convert_type(matrices, np.uint16) if x.dtype.itemsize == 2 else matrices
+
+    def visit(result: Array, group: Array, top: Array, is_inside: Array) -> Array:
+        tile, old = (lax.dynamic_slice_in_dim(z, top, len(is_inside)) for z in (x, result))
+        matrix = lax.bitcast_convert_type(lax.dynamic_index_in_dim(bits, group, 0, False), x.dtype)
+        new = lax.dot_general(tile, matrix, (((1,), (axis,)), ((), ())), precision, result.dtype)
+        return lax.dynamic_update_slice_in_dim(result, jnp.where(is_inside, new, old), top, 0)
+
+    zeros = jnp.zeros((len(x), matrices.shape[2 - axis]), math_dtype(x.dtype))
+    return cast(_over_tiles(len(x), ends, visit, zeros), x.dtype)
+
+
+def _summed_in_loop(x: Array, y: Array, ends: Array, precision: Any) -> Array:
+    def visit(result: Array, group: Array, top: Array, is_inside: Array) -> Array:
+        left, right = (
+            jnp.where(is_inside, lax.dynamic_slice_in_dim(z, top, len(is_inside)), 0)
+            for z in (x, y)
+        )
+        total = lax.dynamic_index_in_dim(result, group, 0, False)
+        total += lax.dot_general(left, right, _OVER_ROWS, precision, result.dtype)
+        return lax.dynamic_update_index_in_dim(result, total, group, 0)
+
+    zeros = jnp.zeros((len(ends), x.shape[1], y.shape[1]), math_dtype(x.dtype))
+    return cast(_over_tiles(len(x), ends, visit, zeros), x.dtype)
+
+
+def _on_tpu(x: Array, matrices: Array, ends: Array, axis: int, precision: Any) -> Array:
+    dimensions = lax.RaggedDotDimensionNumbers((((1,), (1 + axis,)), ((), ())), [0], [0])
+    product = lax.ragged_dot_general(x, matrices, _sizes(ends), dimensions, precision, np.float32)
+    return jnp.where(lax.iota(np.int32, len(x))[:, None] < ends[-1], cast(product, x.dtype), 0)
+
+
+def _summed_on_tpu(x: Array, y: Array, ends: Array, precision: Any) -> Array:
+    dimensions = lax.RaggedDotDimensionNumbers(_OVER_ROWS, [0], [])
+    return lax.ragged_dot_general(x, y, _sizes(ends), dimensions, precision, x.dtype)
+
+
+@precondition(aten._grouped_mm)
+def result_shape(
+    x: torch.Tensor, y: torch.Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> tuple[int, ...]:
+    """PyTorch's own meta kernel takes only bfloat16."""
+    shapes = f"{[*x.shape]} and {[*y.shape]}"
+    require(
+        {x.dim(), y.dim()} <= {2, 3} and x.size(-1) == y.size(-2),
+        f"grouped_mm takes matrices, or stacks of them, whose inner sizes match, but got {shapes}.",
+    )
+    require(
+        x.is_floating_point() and y.dtype == x.dtype and out_dtype in (None, x.dtype),
+        f"grouped_mm needs one float dtype, but got {x.dtype}, {y.dtype} and {out_dtype=}.",
+    )
+    require(bias is None, "grouped_mm takes no bias yet. Add it to the result.")
+    stacks = [z for z in (x, y) if z.dim() == 3]
+    if len(stacks) == 2:
+        require(
+            offs is None and x.size(0) == y.size(0),
+            f"grouped_mm of {shapes} needs stacks of one length, and no offs.",
+        )
+        return x.size(0), x.size(1), y.size(2)
+    require(
+        offs is not None
+        and (offs.dtype, offs.dim()) == (torch.int32, 1)
+        and all(stack.size(0) == offs.size(0) for stack in stacks),
+        f"grouped_mm of {shapes} needs offs, an int32 vector with the end of each group.",
+    )
+    return *([] if stacks else [offs.size(0)]), x.size(-2), y.size(-1)

@@ -1,0 +1,51 @@
+"""JAX functions and Pallas kernels as ops on `tpu` tensors. JAX is imported at their first use."""
+
+import functools as _functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+__all__ = ["custom_jax_kernel", "helion_kernel", "jax_op"]
+
+
+def custom_jax_kernel(
+    fn: Callable[..., Any] | None = None, *, inplace_argnums: int | Sequence[int] = ()
+) -> Any:
+    """Make a function of JAX arrays take and return `tpu` tensors, with gradients.
+
+    Arguments that are not tensors are static. The first results are written into the positional
+    arguments at `inplace_argnums`, which are returned in their place.
+    """
+    if fn is None:
+        return _functools.partial(custom_jax_kernel, inplace_argnums=inplace_argnums)
+    from torchtpu.pallas.calling import wrap
+
+    return wrap(fn, [inplace_argnums] if isinstance(inplace_argnums, int) else inplace_argnums)
+
+
+def helion_kernel(kernel: Any) -> Any:
+    """Make a Helion kernel that has the Pallas backend take and return `tpu` tensors."""
+    from torchtpu.pallas.calling import wrap
+
+    if not hasattr(kernel, "jax_fn"):
+        raise TypeError(
+            f"helion_kernel takes a Helion kernel, but got {kernel!r}. "
+            'Put @helion.kernel(backend="pallas") below it.'
+        )
+    return wrap(kernel.jax_fn, (), kernel.name)
+
+
+def jax_op(
+    name: str,
+    fn: Callable[..., Any] | None = None,
+    *,
+    donate_argnums: int | Sequence[int] | None = None,
+) -> Any:
+    """Make a `torch.library` custom op, such as `"ns::name"`, from an annotated JAX function.
+
+    `donate_argnums` permits the reuse of those arguments' memory. They always stay valid here.
+    """
+    if fn is None:
+        return _functools.partial(jax_op, name, donate_argnums=donate_argnums)
+    from torchtpu.pallas.custom_ops import define
+
+    return define(name, fn)

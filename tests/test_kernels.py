@@ -1,0 +1,257 @@
+"""Users' kernels: their values on the stand-in, and Mosaic's verdict for v6e."""
+
+import importlib
+import json
+
+import helion
+import helion.language as hl
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import torchtpu
+import torchtpu.pallas as tp
+from sweeps.tpu import launches_of
+from tests.helpers import assert_same, run_python, to, warm_up
+
+
+def doubling(x, block=(128, 128)):
+    def body(x_ref, out_ref):
+        out_ref[...] = x_ref[...] * 2
+
+    spec = pl.BlockSpec(block, lambda i: (i, 0))
+    result = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return pl.pallas_call(
+        body, result, grid=(len(x) // block[0],), in_specs=[spec], out_specs=spec
+    )(x)
+
+
+@tp.custom_jax_kernel
+def several(pair, *, power, scale=None):
+    x, y = pair["x"], pair["y"]
+    return {"sum": jnp.sin(x) ** power + y * (scale or 1), "best": x.argmax()}, y.sum()
+
+
+def several_in_torch(pair, *, power, scale=None):
+    x, y = pair["x"], pair["y"]
+    return {"sum": x.sin() ** power + y * (scale or 1), "best": x.argmax().int()}, y.sum()
+
+
+def assert_goes_through_mosaic(work):
+    assert any("tpu_custom_call" in each.compile().as_text() for each in launches_of(work))
+
+
+def test_every_spelling_has_the_same_functions():
+    names = "torch_tpu.pallas", "torch.tpu.pallas", "torch_tpu._internal.pallas"
+    for module in (*map(importlib.import_module, names), torch.tpu.pallas):
+        assert (module.custom_jax_kernel, module.jax_op) == (tp.custom_jax_kernel, tp.jax_op)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_views_pytrees_static_arguments_and_gradients(mode, compiled):
+    def run(function, x, y):
+        x.requires_grad_(), y.requires_grad_()
+        results = [function({"x": x.T[1:], "y": y}, power=p, scale=0.5) for p in (2, 3)]
+        loss = sum(found["sum"].square().sum() + total for found, total in results)
+        return results, torch.autograd.grad(loss, (x, y))
+
+    inputs = torch.randn(3, 5), torch.randn(3)
+    torch.compiler.reset()
+    function = torch.compile(several, fullgraph=True) if compiled else several
+    assert_same(run(function, *to("tpu", inputs)), run(several_in_torch, *inputs))
+
+
+def test_wide_and_complex_tensors_keep_their_precision_and_convention():
+    square = tp.custom_jax_kernel(lambda x: x * x)
+    assert square(torch.tensor([2**31 + 1]).to("tpu")).item() == (2**31 + 1) ** 2
+    z = torch.randn(3, dtype=torch.complex128).to("tpu").requires_grad_()
+    assert torch.autograd.gradcheck(square, z)
+
+
+def test_a_kernel_is_one_node_that_fuses_with_its_neighbours(fused):
+    kernel, x = tp.custom_jax_kernel(doubling), torch.ones(256, 128).to("tpu")
+    warm_up(step := lambda: (kernel(x + 1) - 1).cpu())
+    assert_same(step(), torch.full((256, 128), 3.0))
+    assert (torch.tpu.stats().ops, torch.tpu.stats().launches) == (3, 1)
+    assert_goes_through_mosaic(step)
+    compiled = torch.compile(lambda x: kernel(x + 1) - 1, fullgraph=True)
+    assert len(launches_of(lambda: compiled(x).cpu())) == 1
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_pallas_kernel_needs_custom_vjp_for_its_gradient(compiled):
+    differentiable = jax.custom_vjp(lambda x: doubling(x))
+    differentiable.defvjp(lambda x: (doubling(x), None), lambda _, grad: (doubling(grad) + 1,))
+    x = torch.randn(256, 128).to("tpu").requires_grad_()
+    torch.compiler.reset()
+    kernels = [tp.custom_jax_kernel(function) for function in (differentiable, doubling)]
+    good, bad = (torch.compile(k, fullgraph=True) if compiled else k for k in kernels)
+    assert_goes_through_mosaic(lambda: good(x).sum().backward())
+    assert_same(x.grad, torch.full((256, 128), 3.0))
+    loss = bad(x).sum()
+    with pytest.raises(RuntimeError, match=r"doubling has no derivative.*custom_vjp"):
+        loss.backward()
+
+
+def test_a_kernel_with_a_tpus_own_primitives_runs(mode):
+    @tp.custom_jax_kernel
+    def shifted(x):
+        def body(x_ref, out_ref, scratch, semaphore):
+            pltpu.prng_seed(0)
+            pltpu.async_copy(x_ref, scratch, semaphore).wait()
+            out_ref[...] = pltpu.roll(scratch[...], 1, 1)
+
+        scratch = [pltpu.VMEM(x.shape, x.dtype), pltpu.SemaphoreType.DMA]
+        options = {"in_specs": [pl.BlockSpec(memory_space=pl.ANY)], "scratch_shapes": scratch}
+        return pl.pallas_call(body, jax.ShapeDtypeStruct(x.shape, x.dtype), **options)(x)
+
+    x = torch.randn(8, 128)
+    assert_same(shifted(x.to("tpu")), x.roll(1, 1))
+    assert_goes_through_mosaic(lambda: shifted(x.to("tpu")).cpu())
+
+
+@pytest.mark.parametrize("how", ["plain", "compiled", "with gradients"])
+def test_an_in_place_kernel_writes_through_views(mode, how):
+    add = tp.custom_jax_kernel(lambda y, x: (x + y * y, x.sum()), inplace_argnums=1)
+    torch.compiler.reset()
+    add = torch.compile(add, fullgraph=True) if how == "compiled" else add
+    base, y = torch.ones(2, 3).to("tpu"), torch.full((2,), 3.0).to("tpu")
+    before, view = base.clone(), base[:, 1]
+    result, total = add(y.requires_grad_(how == "with gradients"), view)
+    assert result is view and base._version > 0
+    assert (base.tolist(), total.item(), before.sum().item()) == ([[1, 10, 1]] * 2, 2, 6)
+    if y.requires_grad:
+        assert torch.autograd.grad(base.sum(), y)[0].tolist() == [6, 6]
+
+
+def test_an_in_place_kernel_reuses_its_buffer():
+    bump, x = tp.custom_jax_kernel(lambda x: x + 1, inplace_argnums=0), torch.ones(9).to("tpu")
+    assert [each.interface.donated for each in launches_of(lambda: bump(x))] == [(0,)]
+
+
+def test_an_edit_never_gets_a_stale_program(tmp_path):
+    code = """
+        import jax, numpy as np, torch, torchtpu.pallas as tp
+        from jax.experimental import pallas as pl
+        table = np.ones((2, 4000), np.float32)
+        table[1, 2000] = {value}
+        def copy(x_ref, out_ref):
+            out_ref[...] = x_ref[...]
+        def rows(x):
+            spec = pl.BlockSpec((1, 4000), lambda i: ({row}, 0))
+            result = jax.ShapeDtypeStruct((1, 4000), x.dtype)
+            return pl.pallas_call(copy, result, grid=(1,), in_specs=[spec])(x * table)
+        y = tp.custom_jax_kernel(rows)(torch.ones(2, 4000).to("tpu"))
+        print(y.cpu().max().item(), torch.tpu.stats().disk_hits)
+    """
+    edits = [(5, 1), (5, 1), (7, 1), (7, 0)]
+    outputs = [
+        run_python(code.format(value=v, row=r), TORCH_TPU_CACHE_DIR=tmp_path) for v, r in edits
+    ]
+    assert outputs == ["5.0 0", "5.0 1", "7.0 0", "1.0 0"]
+
+
+def test_jax_op_is_a_custom_op_with_static_arguments():
+    @tp.jax_op("torchtpu_tests::scaled", donate_argnums=(0,))
+    def scaled(
+        x: jax.Array, power: int, bias: jax.Array | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        return x * float(2**power) + (0 if bias is None else bias), x.sum()
+
+    scaled.register_autograd(lambda _, grad, __: (grad * 5, None), setup_context=lambda **_: None)
+    for function in (
+        torch.ops.torchtpu_tests.scaled,
+        torch.compile(lambda *a: scaled(*a), fullgraph=True),
+    ):
+        x = torch.ones(3).to("tpu").requires_grad_()
+        y, total = function(x, 3)
+        y.sum().backward()
+        assert (y.tolist(), total.item(), x.grad.tolist()) == ([8] * 3, 3, [5] * 3)
+
+
+def test_each_error_names_the_kernel_and_its_cause():
+    kernel, x = tp.custom_jax_kernel(doubling), torch.ones(12, 128).to("tpu")
+    with pytest.raises(RuntimeError, match="doubling takes tpu tensors, but got one on cpu"):
+        kernel(x.cpu())
+    with pytest.raises(TypeError, match="doubling got a ndarray"):
+        kernel(x.cpu().numpy())
+    with pytest.raises(RuntimeError, match=r"(?s)<lambda> cannot be traced.*boolean conversion"):
+        tp.custom_jax_kernel(lambda x: x if x.sum() > 0 else -x)(x)
+    with pytest.raises(TypeError, match="sum must first return the new values"):
+        tp.custom_jax_kernel(jnp.sum, inplace_argnums=0)(x)
+    assert_same(kernel(x, (3, 128)), x * 2)  # The interpreter takes a block that Mosaic does not.
+    with pytest.raises(RuntimeError, match=r"refuses doubling.*divisible by 8"):
+        torchtpu.estimate(kernel, x, (3, 128))
+
+
+def test_a_helion_kernel():
+    @tp.helion_kernel
+    @helion.kernel(backend="pallas", config=helion.Config(block_sizes=[128, 128]))
+    def add(x, y):
+        out = torch.empty_like(x)
+        for tile in hl.tile(x.size()):
+            out[tile] = x[tile] + y[tile]
+        return out
+
+    x, y = to("tpu", (torch.randn(256, 128), torch.randn(256, 128)))
+    assert_same(add(x, y), x + y)
+    assert_goes_through_mosaic(lambda: add(x, y))
+
+
+@pytest.mark.parametrize("implementation", [None, "mosaic"])
+def test_a_tokamax_function(implementation):
+    import tokamax
+
+    x, weights, sizes = torch.randn(256, 128), torch.randn(3, 128, 128), [100, 0, 156]
+    inputs = to("tpu", (x, weights, torch.tensor(sizes, dtype=torch.int32)))
+    kernel = tp.custom_jax_kernel(tokamax.ragged_dot)
+    expected = torch.cat([rows @ w for rows, w in zip(x.split(sizes), weights, strict=True)])
+    assert_same(kernel(*inputs, implementation=implementation), expected, rtol=1e-3, atol=1e-3)
+    assert_goes_through_mosaic(lambda: kernel(*inputs, implementation=implementation))
+
+
+HUB_KERNEL = """
+import jax, torch
+from jax.experimental import pallas as pl
+from torch_tpu._internal.pallas import jax_op
+
+def body(x_ref, out_ref):
+    out_ref[...] = x_ref[...] * 3
+
+@jax_op(f"{__name__.replace('.', '_')}::triple")
+def triple(x: jax.Array) -> jax.Array:
+    return pl.pallas_call(body, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+class layers:
+    class Triple(torch.nn.Module):
+        has_backward = False
+
+        def forward(self, x):
+            return triple(x)
+"""
+
+
+def test_hugging_faces_kernels_load_a_tpu_variant(tmp_path):
+    import kernels
+
+    (variant := tmp_path / "build" / "torch-tpu").mkdir(parents=True)
+    (variant / "__init__.py").write_text(HUB_KERNEL)
+    metadata = {"name": "triple", "id": "_triple_tpu", "version": 1, "license": "Apache-2.0"}
+    metadata |= {"python-depends": [], "backend": {"type": "tpu"}}
+    (variant / "metadata.json").write_text(json.dumps(metadata))
+    x = torch.randn(8, 128).to("tpu")
+    assert_same(kernels.get_local_kernel(tmp_path).triple(x), x * 3)
+
+    @kernels.use_kernel_forward_from_hub("Triple")
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return x
+
+    repository = kernels.LocalLayerRepository(tmp_path, layer_name="Triple")
+    with kernels.use_kernel_mapping({"Triple": {"tpu": repository}}):
+        layer = kernels.kernelize(Layer(), mode=kernels.Mode.INFERENCE, device="tpu")
+    assert_same(layer(x), x * 3)
+    assert_goes_through_mosaic(lambda: layer(x))
