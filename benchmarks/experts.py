@@ -1,4 +1,4 @@
-"""python -m benchmarks.experts: one mixture-of-experts layer at batch 64, by each implementation."""
+"""python -m benchmarks.experts: a mixture-of-experts layer at batch 64, done three ways."""
 
 import statistics
 from pathlib import Path
@@ -38,10 +38,10 @@ def compiled_for_v6e(model, implementation):
     """Bytes accessed and temporary bytes, with the layer as one program."""
     with torch.device("meta"):
         layer, x, chosen, weights = build(model, implementation)
-    inputs = x.bfloat16(), chosen, weights.bfloat16()
+    layer, inputs = layer.bfloat16(), (x.bfloat16(), chosen, weights.bfloat16())
     run = DryRun("v6e")
     with run.active() as tensors:
-        for tensor in (*layer.bfloat16().parameters(), *inputs):
+        for tensor in (*layer.parameters(), *inputs):
             tensors.adopt(tensor)
         torch.compiler.reset()
         result = torch.compile(layer, fullgraph=True)(*inputs)  # noqa: F841

@@ -176,7 +176,7 @@ def test_new_routing_causes_no_wait_and_no_compile(compiled):
     model = AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm")
     cpu_layer, layer = on_both(model.model.layers[0].mlp)
     layer = torch.compile(layer, fullgraph=True) if compiled else layer
-    for _ in range(2):
+    for _ in range(3):
         x = torch.randn(1, 9, 16)
         torch.tpu.reset_stats()
         actual = with_gradients(layer, x.to("tpu"))

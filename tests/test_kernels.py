@@ -64,6 +64,13 @@ def test_views_pytrees_static_arguments_and_gradients(mode, compiled):
     assert_same(run(function, *to("tpu", inputs)), run(several_in_torch, *inputs))
 
 
+def test_compiled_code_tells_kernels_apart():
+    kernels = [tp.custom_jax_kernel(lambda x, n=n: x * n) for n in range(10)]
+    apply, x = torch.compile(lambda kernel, x: kernel(x), fullgraph=True), torch.ones(()).to("tpu")
+    assert [apply(kernel, x).item() for kernel in kernels[:3]] == [0, 1, 2]
+    assert [torch.compile(kernel, fullgraph=True)(x).item() for kernel in kernels] == [*range(10)]
+
+
 def test_wide_and_complex_tensors_keep_their_precision_and_convention():
     square = tp.custom_jax_kernel(lambda x: x * x)
     assert square(torch.tensor([2**31 + 1]).to("tpu")).item() == (2**31 + 1) ** 2

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torchtpu.ops.table import aten, lowering, precondition, require
 from torchtpu.ops.tpu_variants import by_platform
 
 _FEWEST_ROWS, _MOST_ROWS = 8, 256
+_TILE_ROWS, _TILE_BYTES = 128, 2048
 _OVER_ROWS = (((0,), (0,)), ((), ()))
 
 
@@ -33,9 +35,9 @@ def grouped_matmul(x: Array, y: Array, ends: Array | None, bias: None, out_dtype
 
 def _rows_by_matrices(x: Array, matrices: Array, ends: Array, is_transposed: bool) -> Array:
     """Transposed matrices are used as they lie in memory, since a copy would read them all."""
-    forms = (functools.partial(form, axis=int(is_transposed)) for form in (_in_loop, _on_tpu))
+    loop, on_tpu = (functools.partial(f, axis=int(is_transposed)) for f in (_in_loop, _on_tpu))
     shape = len(x), matrices.shape[2]
-    return _choose(*forms, shape, x, matrices.mT if is_transposed else matrices, ends)  # type: ignore[call-arg]
+    return _choose(loop, on_tpu, shape, x, matrices.mT if is_transposed else matrices, ends)
 
 
 def _choose(
@@ -45,14 +47,10 @@ def _choose(
     is_valid = context.check((_sizes(ends) >= 0) & (ends <= len(x)), message, RuntimeError)
     if not (x.size and y.size and ends.size):
         return jnp.zeros(shape, x.dtype)
-    forms = [
-        functools.partial(form, precision=context.precision(x.dtype)) for form in (loop, on_tpu)
-    ]
-    ends = jnp.where(is_valid, ends, 0)
-    result: Array = (
-        forms[0](x, y, ends) if x.dtype == np.float64 else by_platform(*forms, x, y, ends)
-    )  # type: ignore[call-arg]
-    return result
+    precision = context.precision(x.dtype)
+    loop, on_tpu = (functools.partial(form, precision=precision) for form in (loop, on_tpu))
+    arrays = x, y, jnp.where(is_valid, ends, 0)
+    return loop(*arrays) if x.dtype == np.float64 else by_platform(loop, on_tpu, *arrays)
 
 
 def _sizes(ends: Array) -> Array:
@@ -103,9 +101,24 @@ def _summed_in_loop(x: Array, y: Array, ends: Array, precision: Any) -> Array:
 
 
 def _on_tpu(x: Array, matrices: Array, ends: Array, axis: int, precision: Any) -> Array:
-    dimensions = lax.RaggedDotDimensionNumbers((((1,), (1 + axis,)), ((), ())), [0], [0])
-    product = lax.ragged_dot_general(x, matrices, _sizes(ends), dimensions, precision, np.float32)
+    if axis and x.dtype != np.float16:  # XLA's own kernel would first transpose every matrix.
+        product = _megablox(x, matrices, ends, precision)
+    else:
+        dimensions = lax.RaggedDotDimensionNumbers((((1,), (1 + axis,)), ((), ())), [0], [0])
+        sizes = _sizes(ends)
+        product = lax.ragged_dot_general(x, matrices, sizes, dimensions, precision, np.float32)
     return jnp.where(lax.iota(np.int32, len(x))[:, None] < ends[-1], cast(product, x.dtype), 0)
+
+
+def _megablox(x: Array, transposed: Array, ends: Array, precision: Any) -> Array:
+    from jax.experimental.pallas.ops.tpu import megablox  # A slow import.
+
+    widest = _TILE_BYTES // x.dtype.itemsize
+    tiling = _TILE_ROWS, min(x.shape[1], widest), min(transposed.shape[1], widest)
+    padded = jnp.pad(x, ((0, -len(x) % _TILE_ROWS), (0, 0)))
+    with jax.default_matmul_precision(None if precision == lax.Precision.DEFAULT else "highest"):
+        product = megablox.gmm(padded, transposed, _sizes(ends), x.dtype, tiling, None, None, True)
+    return product[: len(x)]
 
 
 def _summed_on_tpu(x: Array, y: Array, ends: Array, precision: Any) -> Array:

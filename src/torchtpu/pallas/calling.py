@@ -1,11 +1,14 @@
 """Turns a call with tensors and static arguments into a traced kernel and one op."""
 
 import functools
+import secrets
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import torch
+import torch._dynamo
 from jax import Array
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -14,6 +17,7 @@ from torchtpu.pallas.operator import KERNEL, KERNEL_IN_PLACE
 from torchtpu.runtime.dtypes import jax_dtype
 
 _CONCRETE = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_CALLERS: weakref.WeakValueDictionary[str, "_Caller"] = weakref.WeakValueDictionary()
 
 
 def wrap(function: Callable[..., Any], written: Sequence[int], name: str | None = None) -> Any:
@@ -21,17 +25,25 @@ def wrap(function: Callable[..., Any], written: Sequence[int], name: str | None 
         raise TypeError(f"A kernel is a function of JAX arrays, but got {function!r}.")
     unwrapped = function.func if isinstance(function, functools.partial) else function
     name = name or getattr(unwrapped, "__name__", type(function).__name__)
-    caller = _Caller(name, function, tuple(written))
+    key = secrets.token_hex(8)
+    _CALLERS[key] = caller = _Caller(name, function, tuple(written))
 
-    @torch.compiler.allow_in_graph
-    def opaque(*args: Any, **kwargs: Any) -> Any:
-        return caller(*args, **kwargs)
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo guards on the key, so one kernel never gets the graph of another.
+        call = _call_in_graph if torch.compiler.is_dynamo_compiling() else _call
+        return call(key, args, kwargs)
 
-    def kernel(*args: Any, **kwargs: Any) -> Any:  # Dynamo looks inside the function it compiles.
-        return opaque(*args, **kwargs)
-
+    kernel.caller = caller  # type: ignore[attr-defined]
+    kernel.__code__ = kernel.__code__.replace()  # Dynamo limits the recompiles of each code object.
     kernel.__name__, kernel.__doc__ = name.rpartition(":")[2], function.__doc__
     return kernel
+
+
+def _call(key: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return _CALLERS[key](*args, **kwargs)
+
+
+_call_in_graph = torch._dynamo.nonstrict_trace(_call)
 
 
 class _Caller:
