@@ -19,7 +19,7 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """`mode` and `options` tune Inductor, which gets the graphs that do not use `tpu`."""
     settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
-    if not _uses_tpu(graph, example_inputs):
+    if not uses_tpu(graph, example_inputs):
         return torch._inductor.compile(graph, list(example_inputs), settings)
     return aot_autograd(
         fw_compiler=_compile_aten_graph,
@@ -28,7 +28,7 @@ def compile_graph(
     )(graph, example_inputs)
 
 
-def _uses_tpu(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> bool:
+def uses_tpu(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> bool:
     values = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
     leaves = tree_leaves([*example_inputs, *values])
     return any(isinstance(leaf, torch.Tensor) and leaf.device.type == "tpu" for leaf in leaves)

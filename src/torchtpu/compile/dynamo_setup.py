@@ -8,6 +8,7 @@ from torch._dynamo.backends import registry
 from torch._subclasses.fake_impls import register_op_impl
 
 from torchtpu import device as tpu
+from torchtpu.compile import backend
 
 
 class Interface(device_interface.DeviceInterface):
@@ -57,6 +58,19 @@ def _fake_grouped_mm(mode: Any, op: Any, x: torch.Tensor, *args: Any, **kwargs: 
     with mode:
         return x.new_empty(result_shape(x, *args, **kwargs))
 
+
+_call_inductor = torch._TorchCompileInductorWrapper.__call__
+
+
+def _inductor_unless_on_tpu(self: Any, graph: Any, inputs: Any, **options: Any) -> Any:
+    if backend.uses_tpu(graph, inputs):
+        return backend.compile_graph(graph, inputs)
+    return _call_inductor(self, graph, inputs, **options)
+
+
+# Libraries spell out backend="inductor" as their default, and Inductor cannot run `tpu` tensors.
+# PyTorch has no setting that chooses a backend by device.
+torch._TorchCompileInductorWrapper.__call__ = _inductor_unless_on_tpu  # type: ignore[assignment, method-assign]
 
 # Older releases have no such setting: there, users pass backend="tpu".
 if hasattr(registry, "set_default_backend") and registry.get_default_backend() == "inductor":

@@ -39,7 +39,7 @@ def check_device(device: Device) -> None:
 
 def _parse(device: Device) -> torch.device:
     if not isinstance(device, str | torch.device):
-        return torch.device("tpu", None if device is None or device < 0 else device)
+        return torch.device("tpu") if device is None or device < 0 else torch.device("tpu", device)
     if torch.device(device).type != "tpu":
         raise ValueError(f"Expected a tpu device, but got {device}. Use 'tpu' or 'tpu:0'.")
     return torch.device(device)

@@ -36,6 +36,7 @@ class Collective:
         self._timeout, self._header, self._programs = timeout, header, programs
         self._exit_seen = float("inf")
         self._stall: Exception | None = None
+        self._done: Any = None
 
     def execute(self, buffer: jax.Array) -> jax.Array:
         agreement, payload = self._programs

@@ -18,14 +18,14 @@ from torchtpu.distributed.channel import channel_for
 from torchtpu.distributed.collective import Collective
 from torchtpu.native import core
 from torchtpu.ops.table import require
-from torchtpu.runtime import job
+from torchtpu.runtime import job, launch
 
 Tensors = Sequence[Tensor]
 Launched = Collective | None
 # The number of a `ReduceOp`, and the factor of a PREMUL_SUM.
 Reduction = tuple[int, float | Tensor]
 
-_REDUCE_OPS = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 def create_backend(options: Any) -> Any:
@@ -35,6 +35,7 @@ def create_backend(options: Any) -> Any:
     else:
         place = dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size()
     if len(ranks) > 1:
+        launch.check_ranks_will_cooperate()
         joined = job.announce(*place, options.timeout)
         device.init()
         watchdog.start(joined)
@@ -239,7 +240,7 @@ class Group:
         """Given no backend's name, PyTorch takes the group for gloo's, and DDP then fails."""
         if not self._is_default:
             self._is_default = True
-            group = dist.distributed_c10d._resolve_process_group(self._name)
+            group = dist.distributed_c10d._resolve_process_group(self._name)  # type: ignore[arg-type]
             group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
 
     def _titled(self, text: str) -> str:

@@ -109,14 +109,15 @@ class _Attention:
         Long sequences go a block of queries at a time, so that few scores exist at once."""
         length = self.query.shape[2]
         if length * self.key.shape[2] <= _MOST_SCORES or length < 2 * _BLOCK:
-            return visit(self, *per_query)  # type: ignore[no-any-return]
+            return visit(self, *per_query)
 
         def add_block(totals: Sequence[Array], first: Any, size: int = _BLOCK) -> Any:
-            query, *others = (
-                x if x is None or x.shape[2] == 1 else lax.dynamic_slice_in_dim(x, first, size, 2)
-                for x in (self.query, *per_query)
-            )
-            terms, rows = visit(dataclasses.replace(self, query=query, first=first), *others)
+            def block(x: Any) -> Any:
+                is_shared = x is None or x.shape[2] == 1
+                return x if is_shared else lax.dynamic_slice_in_dim(x, first, size, 2)
+
+            query, *others = map(block, (self.query, *per_query))
+            terms, rows = visit(_Attention(query, self.key, self.scale, first), *others)
             return list(map(jnp.add, totals, terms)), rows
 
         count, rest = divmod(length, _BLOCK)

@@ -69,7 +69,7 @@ def _over_tiles(rows: int, ends: Array, visit: Callable[..., Any], state: Any) -
         positions = top + lax.iota(np.int32, height)[:, None]
         return stop, visit(state, group, top, (positions >= start) & (positions < stop))
 
-    return lax.while_loop(lambda carried: carried[0] < ends[-1], step, (np.int32(0), state))[1]
+    return lax.while_loop(lambda carried: carried[0] < ends[-1], step, (jnp.int32(0), state))[1]
 
 
 def _in_loop(x: Array, matrices: Array, ends: Array, axis: int, precision: Any) -> Array:

@@ -90,7 +90,8 @@ class _Caller:
     def _trace(
         self, structure: Any, described: Sequence[Any], are_tensors: Sequence[bool]
     ) -> tuple[tracing.Kernel, Any]:
-        found, function = [], self._function
+        found: list[Any] = []
+        function = self._function
         pairs = list(zip(described, are_tensors, strict=True))
 
         def flat(*arrays: Array) -> list[Array]:

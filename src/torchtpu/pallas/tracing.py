@@ -110,7 +110,8 @@ def _attempts() -> Iterator[Callable[[Function, Types], Any]]:
     if client.device().platform == "tpu":
         yield _jaxpr_of
         return
-    for posing in (contextlib.nullcontext, *([_as_if_on_tpu] if tpu_host.has_libtpu() else [])):
+    poses: list[Any] = [contextlib.nullcontext, *[_as_if_on_tpu] * tpu_host.has_libtpu()]
+    for posing in poses:
         yield functools.partial(_interpreted, posing)
         yield functools.partial(_simulated, posing)
 

@@ -75,9 +75,8 @@ def device_in_job(
 ) -> Any:
     if platform == "cpu":  # A client of our own, which listens only at `address`.
         collectives = _jax.make_gloo_tcp_collectives(store, hostname=address)
-        return xla_client.make_cpu_client(True, store, rank, size, collectives, 1).local_devices()[
-            0
-        ]
+        own: Any = xla_client.make_cpu_client(True, store, rank, size, collectives, 1)
+        return own.local_devices()[0]
     jax.config.update("jax_cuda_visible_devices", str(local_rank))
     state = distributed.global_state
     state.client, state.process_id, state.num_processes = store, rank, size

@@ -101,7 +101,8 @@ def current() -> Job | None:
     global _job
     if _job is None and launch.is_rank_of_torchrun():
         timeout = dist.constants.default_pg_timeout
-        _job = Job(*next(dist.rendezvous("env://", timeout=timeout)), timeout.total_seconds())
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        _job = Job(store, rank, size, timeout.total_seconds())
     return _job
 
 
