@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint sweep sweep-tpu bench bench-distributed bench-experts
+.PHONY: install demo test lint sweep sweep-tpu sweep-models bench bench-distributed bench-experts
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -34,6 +34,11 @@ sweep-tpu: install
 	mkdir -p build && rm -f build/sweep-tpu.jsonl
 	$(BIN)/python -m sweeps --suites tpu --samples 2 --output build/sweep-tpu.jsonl
 	$(BIN)/python -m sweeps.report build/sweep-tpu.jsonl
+
+sweep-models: install
+	$(BIN)/python -m sweeps.models
+	$(BIN)/python -m sweeps.common_tests
+	$(BIN)/python -m sweeps.models.report
 
 bench: install
 	$(BIN)/python -m benchmarks

@@ -1,0 +1,1 @@
+"""Transformers' own `ModelTesterMixin`, on a decoder, a mixture of experts and an encoder."""

@@ -1,0 +1,1 @@
+"""Transformers' architectures, shrunk and with random weights, on `tpu` against the CPU."""

@@ -1,0 +1,82 @@
+"""python -m sweeps.models.report: rewrite the measured block of docs/compatibility.md."""
+
+import importlib.metadata
+import textwrap
+from pathlib import Path
+from xml.etree import ElementTree
+
+from benchmarks.report import fill, table
+from sweeps.common_tests.__main__ import FOLDER as COMMON_TESTS
+from sweeps.models.building import ARCHITECTURES
+from sweeps.report import load
+
+_PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
+_TARGETS = {"strict": "99%", "fused": "99%", "compiled": "97%"}
+
+
+def share(outcomes):
+    passed = sum(outcome.is_correct for outcome in outcomes)
+    return f"{passed} of {len(outcomes)} ({passed / len(outcomes):.1%})"
+
+
+def summary(outcomes):
+    def row(title, chosen):
+        return [title, *(share([o for o in chosen if o.check == mode]) for mode in _TARGETS)]
+
+    families = sorted({outcome.suite for outcome in outcomes})
+    rows = [row(family, [o for o in outcomes if o.suite == family]) for family in families]
+    rows += [row("**all**", outcomes), ["Target", *_TARGETS.values()]]
+    return table(["Family", *map(str.title, _TARGETS)], rows)
+
+
+def exceptions(outcomes):
+    found = {}
+    for outcome in outcomes:
+        on_host = ", ".join(f"`{op}`" for op in outcome.host_fallbacks)
+        if not outcome.is_correct:
+            reason = f"Fails: {outcome.message.partition(' Mismatched')[0][:120]}"
+            found.setdefault((outcome.entry, reason), []).append(outcome.check)
+        elif on_host:
+            found.setdefault((outcome.entry, f"On the host: {on_host}"), []).append(outcome.check)
+    rows = [[name, ", ".join(modes), why] for (name, why), modes in sorted(found.items())]
+    return table(["Architecture", "Modes", "Result"], rows)
+
+
+def verdicts(device):
+    """For each test that was not skipped, whether it passed."""
+    cases = ElementTree.parse(COMMON_TESTS / f"{device}.xml").iter("testcase")
+    return {
+        f"{case.get('classname').rpartition('.')[2]}.{case.get('name')}": not any(
+            child.tag in ("failure", "error") for child in case
+        )
+        for case in cases
+        if case.find("skipped") is None
+    }
+
+
+def common_tests():
+    on_cpu = verdicts("cpu")
+    counted = {name: passed for name, passed in verdicts("tpu").items() if on_cpu.get(name, True)}
+    failed = [f"- `{name}`\n" for name, passed in sorted(counted.items()) if not passed]
+    passed = len(counted) - len(failed)
+    rate = f"{passed} of {len(counted)} ({passed / len(counted):.1%})"
+    heading = f"Of the `ModelTesterMixin` tests, {rate} pass.{' These fail:' if failed else ''}\n"
+    return "\n".join([heading, "".join(failed)]) if failed else heading
+
+
+def main():
+    outcomes = load("build/models/outcomes.jsonl")
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("transformers", "torch"))
+    untried = sorted({*ARCHITECTURES} - {outcome.entry for outcome in outcomes})
+    parts = [
+        f"Measured with {' and '.join(versions)}, on XLA's CPU client.\n",
+        summary(outcomes),
+        exceptions(outcomes),
+        common_tests(),
+        textwrap.fill(f"These could not be shrunk, and were not tried: {', '.join(untried)}.", 100),
+    ]
+    fill(_PAGE, "\n".join(parts) + "\n")
+
+
+if __name__ == "__main__":
+    main()
