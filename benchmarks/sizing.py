@@ -1,26 +1,34 @@
-"""python -m benchmarks.sizing: size a 9B-parameter model for a chip, and say what that cost."""
+"""python -m benchmarks.sizing: size 9B-parameter models for v6e, and say what that cost."""
 
 import resource
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, Gemma2Config
+from transformers import AutoModelForCausalLM, Gemma2Config, Qwen3_5TextConfig, StaticCache
 
 import torchtpu
 
+TOKENS, CACHE = 2048, 4096
 
-def main():
-    start = time.perf_counter()
-    config = Gemma2Config(  # Gemma 2 9B
-        hidden_size=3584,
-        intermediate_size=14336,
-        num_hidden_layers=42,
-        num_attention_heads=16,
-        num_key_value_heads=8,
-    )
+
+def without_weights(config):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        ids = torch.zeros(1, 2048, dtype=torch.long)
+        ids = torch.zeros(1, TOKENS, dtype=torch.long)
+    print(f"{config.model_type}: {model.num_parameters() / 1e9:.1f} billion parameters")
+    return model, ids
+
+
+def report(name, step):
+    start = time.perf_counter()
+    print(name, torchtpu.estimate(step, chip="v6e"), sep="\n")
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    print(f"It took {time.perf_counter() - start:.0f} s and {peak:.1f} GB.\n", flush=True)
+
+
+def gemma():
+    sizes = {"hidden_size": 3584, "intermediate_size": 14336, "num_hidden_layers": 42}
+    model, ids = without_weights(Gemma2Config(num_attention_heads=16, num_key_value_heads=8, **sizes))
     optimizer = torch.optim.AdamW(model.parameters())
 
     def train():
@@ -28,12 +36,22 @@ def main():
         optimizer.step()
         optimizer.zero_grad()
 
-    print(f"{model.num_parameters() / 1e9:.1f} billion parameters")
-    for name, step in (("Prefill", torch.no_grad()(lambda: model(ids))), ("Training", train)):
-        print(name, torchtpu.estimate(step, chip="v6e"), sep="\n")
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-        print(f"It took {time.perf_counter() - start:.0f} s and {peak:.1f} GB.\n", flush=True)
-        start = time.perf_counter()
+    report("Prefill", torch.no_grad()(lambda: model(ids)))
+    report("Training", train)
 
 
-main()
+@torch.no_grad()
+def qwen():
+    model, ids = without_weights(Qwen3_5TextConfig())  # The defaults are those of the 9B model.
+
+    def generate(*prompts):
+        cache = StaticCache(model.config, max_cache_len=CACHE)
+        for prompt in prompts:
+            model(prompt, cache=cache, logits_to_keep=1)
+
+    report("Prefill", lambda: generate(ids))
+    report("Decode", lambda: generate(ids[:, :1], ids[:, :1]))  # The first token makes the cache.
+
+
+gemma()
+qwen()

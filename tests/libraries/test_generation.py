@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, StaticCache
 
-from tests.helpers import warm_up
+from tests.helpers import on_both, to, warm_up
+from tests.libraries.tiny import language_model, sequences
 from torchtpu.eager import tiers
 from torchtpu.graph.executable import Executable
 from torchtpu.native import core
@@ -33,6 +34,62 @@ def test_greedy_tokens_are_the_cpus(name, mode):
 def test_smollm2_runs_in_bfloat16(mode):
     tokens = generate(SMOL, "tpu", torch.bfloat16, tokens=2)
     assert AutoTokenizer.from_pretrained(SMOL).decode(tokens) == "The capital of France is Paris."
+
+
+class Collector:
+    """A streamer that keeps the tokens, and the number of compiles before each."""
+
+    def __init__(self):
+        self.tokens, self.compiles = [], []
+
+    def put(self, tokens):
+        self.tokens.append(tokens.reshape(len(tokens), -1))
+        self.compiles.append(torch.tpu.stats().compiles)
+
+    def end(self):
+        self.tokens = torch.cat(self.tokens, 1).tolist()
+
+
+def padded_batch():
+    ids = sequences(2, 5)
+    ids[1, :2] = 0
+    return {"input_ids": ids, "attention_mask": (ids > 0).long()}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 3}, {"repetition_penalty": 1.5}, {"do_sample": True, "top_k": 1}],
+    ids=str,
+)
+def test_a_padded_batch_gives_the_cpus_tokens(options, fused):
+    expected, actual = (
+        model.generate(**to(model.device, padded_batch()), max_new_tokens=6, **options).tolist()
+        for model in on_both(language_model())
+    )
+    assert actual == expected
+
+
+def test_sampling_follows_the_seed():
+    model, batch = language_model().to("tpu"), to("tpu", padded_batch())
+
+    def sample(seed):
+        torch.manual_seed(seed)
+        return model.generate(**batch, max_new_tokens=4, do_sample=True, top_p=0.9).tolist()
+
+    assert sample(1) == sample(1) != sample(2)
+
+
+@pytest.mark.parametrize("how", ["strict", "fused", "compiled"])
+def test_a_static_cache_streams_and_compiles_nothing_after_the_second_token(how):
+    original, model = on_both(language_model())
+    options = {"max_new_tokens": 12, "cache_implementation": "static"}
+    expected = original.generate(**padded_batch(), **options).tolist()
+    options |= {"streamer": (streamer := Collector()), "disable_compile": how != "compiled"}
+    with torch.tpu.set_eager_mode("fused" if how == "fused" else "strict"):
+        model.generate(**to("tpu", padded_batch()), **options)
+    assert streamer.tokens == expected
+    assert hasattr(model, "_compiled_call") == (how == "compiled")
+    assert streamer.compiles[2:] == [streamer.compiles[2]] * 11  # The prompt comes first.
 
 
 @pytest.mark.parametrize("how", ["strict", "fused", "compiled"])

@@ -1,0 +1,1 @@
+"""Other libraries on `tpu`, unpatched, against themselves on the CPU."""

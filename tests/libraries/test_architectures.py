@@ -1,0 +1,11 @@
+"""A slice of `make sweep-models`."""
+
+import pytest
+
+from sweeps.models.checking import MODES, check
+
+
+@pytest.mark.parametrize("how", MODES)
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_moe", "gemma4"])
+def test_outputs_gradients_and_tokens_are_the_cpus(name, how):
+    check(name, how)
