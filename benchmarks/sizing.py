@@ -28,7 +28,9 @@ def report(name, step):
 
 def gemma():
     sizes = {"hidden_size": 3584, "intermediate_size": 14336, "num_hidden_layers": 42}
-    model, ids = without_weights(Gemma2Config(num_attention_heads=16, num_key_value_heads=8, **sizes))
+    model, ids = without_weights(
+        Gemma2Config(num_attention_heads=16, num_key_value_heads=8, **sizes)
+    )
     optimizer = torch.optim.AdamW(model.parameters())
 
     def train():

@@ -38,7 +38,11 @@ def main():
         if device == "tpu":
             variables["TORCH_TPU_PLATFORM"] = os.environ.get("TORCH_TPU_PLATFORM", "cpu")
         command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--numprocesses=auto"]
-        command += [f"--config-file={os.devnull}", f"--rootdir={FOLDER}", f"--junitxml={device}.xml"]
+        command += [
+            f"--config-file={os.devnull}",
+            f"--rootdir={FOLDER}",
+            f"--junitxml={device}.xml",
+        ]
         subprocess.run([*command, suite, *sys.argv[1:]], cwd=FOLDER, env=os.environ | variables)
 
 

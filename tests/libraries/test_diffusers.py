@@ -31,8 +31,17 @@ def test_a_shrunk_pipeline_matches_the_cpu(name, how):
 
 @pytest.mark.parametrize(
     "name",
-    ["DDPM", "PNDM", "EulerDiscrete", "EulerAncestralDiscrete", "HeunDiscrete", "LMSDiscrete"]
-    + ["DPMSolverMultistep", "UniPCMultistep", "LCM"],
+    [
+        "DDPM",
+        "PNDM",
+        "EulerDiscrete",
+        "EulerAncestralDiscrete",
+        "HeunDiscrete",
+        "LMSDiscrete",
+        "DPMSolverMultistep",
+        "UniPCMultistep",
+        "LCM",
+    ],
 )
 def test_a_scheduler_matches_the_cpu(name):
     def run(device):

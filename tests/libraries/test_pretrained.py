@@ -91,5 +91,6 @@ def test_sentence_transformers_give_the_cpus_embeddings():
         model = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device=device)
         return model.encode(["A cat sat.", "Markets fell on Monday."], convert_to_tensor=True)
 
-    assert (embeddings := embed("tpu")).device.type == "tpu"
+    embeddings = embed("tpu")
+    assert embeddings.device.type == "tpu"
     assert_same(embeddings, embed("cpu"), **CLOSE)
