@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint sweep sweep-tpu sweep-models bench bench-distributed bench-experts
+.PHONY: install demo test lint sweep sweep-tpu sweep-padded sweep-models bench bench-distributed bench-experts bench-shapes
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -25,6 +25,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 sweep: install
 	mkdir -p build && rm -f build/sweep.jsonl
@@ -35,6 +36,9 @@ sweep-tpu: install
 	mkdir -p build && rm -f build/sweep-tpu.jsonl
 	$(BIN)/python -m sweeps --suites tpu --samples 2 --output build/sweep-tpu.jsonl
 	$(BIN)/python -m sweeps.report build/sweep-tpu.jsonl
+
+sweep-padded: install
+	$(BIN)/python -m sweeps --suites padded
 
 sweep-models: install
 	$(BIN)/python -m sweeps.models
@@ -49,3 +53,6 @@ bench-distributed: install
 
 bench-experts: install
 	$(BIN)/python -m benchmarks.experts
+
+bench-shapes: install
+	$(BIN)/python -m benchmarks.shapes

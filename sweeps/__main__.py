@@ -16,7 +16,7 @@ SUITES = ("operators", "modules", "optimizers")
 
 def parse_arguments():
     parser = argparse.ArgumentParser("python -m sweeps", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=(*SUITES, "tpu"), default=SUITES)
+    parser.add_argument("--suites", nargs="+", choices=(*SUITES, "tpu", "padded"), default=SUITES)
     parser.add_argument("--entries", default=".*", help="a regex for the whole of an entry's name")
     parser.add_argument("--checks", default=".*", help="a regex such as 'float32|gradient'")
     parser.add_argument("--samples", type=int, default=3, help="for each case; errors run all")

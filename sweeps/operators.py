@@ -26,11 +26,12 @@ def entries():
 
 def cases():
     for suite, info in entries():
-        yield from _cases_of(suite, info)
+        yield from cases_of(suite, info, _compare)
 
 
-def _cases_of(suite, info):
+def cases_of(suite, info, compare):
     def case(check, run, dtype=torch.float32, **options):
+        run = functools.partial(run, compare)
         return Case(
             suite, info.full_name, check, functools.partial(trials, info, run, dtype, **options)
         )
@@ -63,7 +64,8 @@ def trials(info, run, dtype, requires_grad=False):
 
 def _noted(run, info, call, sample):
     try:
-        run(info, call, sample)
+        with torch.tpu.set_dynamic_shapes(False):  # The samples' shapes vary.
+            run(info, call, sample)
     except Exception as error:
         error.add_note(sample.summary())
         raise
@@ -78,7 +80,7 @@ def on_device(info, call):
 def _compare(info, call, function):
     """`function(args, kwargs)` must give the same on both devices."""
     expected = on_cpu(function, *copied(call, "cpu"))
-    is_random = _drew_numbers(function, call)
+    is_random = drew_numbers(function, call)
     actual = function(*on_device(info, call))
     assert_agree(
         actual,
@@ -88,7 +90,7 @@ def _compare(info, call, function):
     )
 
 
-def _drew_numbers(function, call):
+def drew_numbers(function, call):
     """The databases reseed around random ops, so only the dispatcher sees that they draw."""
     with _RandomnessDetector() as detector:
         function(*copied(call, "cpu"))
@@ -111,26 +113,26 @@ def _call(info, args, kwargs):
     return exceptions.canonical(info.name, info.op(*args, **kwargs), args, kwargs)
 
 
-def _forward(info, call, sample):
-    _compare(info, call, functools.partial(_call, info))
+def _forward(compare, info, call, sample):
+    compare(info, call, functools.partial(_call, info))
 
 
-def _non_contiguous(info, call, sample):
+def _non_contiguous(compare, info, call, sample):
     if info.name.startswith("as_strided"):
         raise NotApplicable  # These read the gaps, which hold arbitrary values.
-    _forward(info, tree_map_only(torch.Tensor, noncontiguous_like, call), sample)
+    _forward(compare, info, tree_map_only(torch.Tensor, noncontiguous_like, call), sample)
 
 
-def _in_place(info, call, sample):
+def _in_place(compare, info, call, sample):
     def run(args, kwargs):
         result = info.inplace_variant(*args, **kwargs)
         assert not isinstance(args[0], torch.Tensor) or result is args[0], "self was not returned"
         return args[0]
 
-    _compare(info, call, run)
+    compare(info, call, run)
 
 
-def _out(info, call, sample):
+def _out(compare, info, call, sample):
     results = on_cpu(lambda args, kwargs: info.op(*args, **kwargs), *copied(call, "cpu"))
     if not all(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(results)):
         raise NotApplicable
@@ -141,10 +143,10 @@ def _out(info, call, sample):
         info.op(*args, **kwargs)
         return exceptions.canonical(info.name, kwargs["out"], args, kwargs)
 
-    _compare(info, (call[0], {**call[1], "out": out}), run)
+    compare(info, (call[0], {**call[1], "out": out}), run)
 
 
-def _gradient(info, call, sample):
+def _gradient(compare, info, call, sample):
     def run(args, kwargs):
         results = sample.output_process_fn_grad(info.op(*args, **kwargs))
         results = [result for result in tensors_in(results) if result.requires_grad]
@@ -156,7 +158,7 @@ def _gradient(info, call, sample):
         ]
         return torch.autograd.grad(results, inputs, weights, materialize_grads=True)
 
-    _compare(info, call, run)
+    compare(info, call, run)
 
 
 def _error_trials(info):

@@ -11,7 +11,7 @@ os.environ["TORCH_TPU_CACHE_DIR"] = _programs = tempfile.mkdtemp(prefix="torchtp
 import pytest
 import torch
 
-import torchtpu  # noqa: F401
+from torchtpu.runtime import offline, tpu_host
 
 
 @pytest.fixture(params=["debug", "strict", "fused"])
@@ -24,6 +24,23 @@ def mode(request):
 def fused():
     with torch.tpu.set_eager_mode("fused"):
         yield
+
+
+def _skip_for_libtpu(*_):
+    pytest.skip('it needs libtpu: pip install ".[tpu]"')
+
+
+@pytest.fixture
+def libtpu():
+    if not tpu_host.has_libtpu():
+        _skip_for_libtpu()
+
+
+@pytest.fixture(autouse=True)
+def _skip_on_reaching_a_missing_tpu_compiler(monkeypatch):
+    """What a test checks on the stand-in before that still counts."""
+    if not tpu_host.has_libtpu():
+        monkeypatch.setattr(offline, "devices", _skip_for_libtpu)
 
 
 @pytest.fixture(autouse=True)

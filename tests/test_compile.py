@@ -232,3 +232,15 @@ def test_export_refuses_what_it_cannot_express():
         torchtpu.export(torch.export.export(nn.Dropout(), (torch.ones(2),)))
     with pytest.raises(TypeError, match=r"torch\.export\.export"):
         torchtpu.export(nn.Dropout())
+
+
+def test_a_tpu_graph_goes_to_xla_although_inductor_is_named():
+    x = torch.randn(4, 3)
+    compiled = torch.compile(lambda x: x.sin().sum(1) * 2, backend="inductor")
+    assert_same(compiled(x.to("tpu")), x.sin().sum(1) * 2)
+    assert torch.tpu.stats().launches == 1
+
+
+@pytest.mark.parametrize("module", ["torch._inductor", "torch._functorch.aot_autograd"])
+def test_another_module_may_be_the_first_to_import_dynamo(module):
+    assert run_python(f"import torch, torchtpu, {module}; print('imported')") == "imported"

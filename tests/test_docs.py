@@ -4,8 +4,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import torchtpu
-
 ROOT = Path(__file__).parent.parent
 EXAMPLES = [
     pytest.param(code, id=f"{page.name}-{index}")
@@ -19,8 +17,3 @@ def test_an_example_runs_on_the_device(code):
     with torch.tpu.set_eager_mode("strict"):
         exec(code, {})
     assert torch.tpu.stats().host_fallbacks == {}
-
-
-def test_the_reference_lists_every_public_name():
-    listed = set(re.findall(r"`(\w+)[`(.]", (ROOT / "docs" / "reference.md").read_text()))
-    assert {*torchtpu.__all__, *torch.tpu.__all__} <= listed

@@ -143,8 +143,12 @@ def refuse():
 def test_ctrl_c_in_a_flush_loses_nothing(fused, while_compiling, unseen):
     result = unseen.add_(1) * 3
     while_compiling(lambda: signal.raise_signal(signal.SIGINT))
+    previous = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A background job has none.
     with pytest.raises(KeyboardInterrupt):
         result.cpu()
+    signal.signal(signal.SIGINT, previous)
     assert (unseen[0].item(), result[0].item()) == (2, 6)
 
 

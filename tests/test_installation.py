@@ -60,7 +60,7 @@ def test_a_missing_compiler_is_named(tmp_path):
     variables = {"TORCH_TPU_BUILD_DIR": str(tmp_path), "CXX": "no-such-compiler"}
     assert "apt install g++" in error_of_python("import torchtpu", **variables)
     refused = torchtpu_command("build", **variables)
-    assert refused.returncode == 1
+    assert refused.returncode == 2
     assert refused.stderr.startswith("torchtpu: error: torchtpu needs a C++ compiler")
 
 

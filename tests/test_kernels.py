@@ -194,7 +194,7 @@ def test_each_error_names_the_kernel_and_its_cause():
         torchtpu.estimate(kernel, x, (3, 128))
 
 
-def test_a_helion_kernel():
+def test_a_helion_kernel(libtpu):
     @tp.helion_kernel
     @helion.kernel(backend="pallas", config=helion.Config(block_sizes=[128, 128]))
     def add(x, y):
@@ -209,7 +209,7 @@ def test_a_helion_kernel():
 
 
 @pytest.mark.parametrize("implementation", [None, "mosaic"])
-def test_a_tokamax_function(implementation):
+def test_a_tokamax_function(implementation, libtpu):
     import tokamax
 
     x, weights, sizes = torch.randn(256, 128), torch.randn(3, 128, 128), [100, 0, 156]

@@ -1,4 +1,4 @@
-"""Random programs of views, writes, deletions, mode switches and reads, on both devices."""
+"""Random programs of views, writes, padding, deletions, switches and reads, on both devices."""
 
 import gc
 import os
@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from tests.helpers import assert_same
+from torchtpu.eager import padded
 
 SHAPES = st.sampled_from([(12,), (3, 4), (4, 4), (2, 3, 2)])
 PICK = st.integers(0, 100)
@@ -33,6 +34,10 @@ COMPUTATIONS = {
     "add": lambda x, y, n: x + y,
     "scale": lambda x, y, n: x * n,
     "sum": lambda x, y, n: x.sum(-1, dtype=x.dtype),
+    "max": lambda x, y, n: x.amax(0),
+    "running": lambda x, y, n: x.cumsum(-1, dtype=x.dtype),
+    "extend": lambda x, y, n: torch.constant_pad_nd(x, (1, n), n),
+    "rounded mean": lambda x, y, n: (x.clamp(-9, 9).float().mean(-1) * x.shape[-1]).round().int(),
     "cat": lambda x, y, n: torch.cat([x[:2], y[:2]]),
 }
 WRITES = {
@@ -58,6 +63,7 @@ class BothDevices(RuleBasedStateMachine):
     @initialize(shape=SHAPES, mode=st.sampled_from(["fused", "fused", "strict"]))
     def start(self, shape, mode):
         self.pairs = []
+        padded.poisons = True
         self.switch_mode(mode)
         self.create(shape, blank=False)
 
@@ -107,6 +113,12 @@ class BothDevices(RuleBasedStateMachine):
                 torch.tpu.wait_for_compiles()
             self.pairs.append(tuple(x.contiguous() for x in before))
 
+    @rule(index=PICK, dim=PICK, room=st.integers(0, 5))
+    def pad(self, index, dim, room):
+        if (tensor := self.pair(index)[1]).dim():
+            dim %= tensor.dim()
+            torch.tpu.mark_dynamic(tensor, dim, max=tensor.shape[dim] + room)
+
     @rule(index=PICK, collect=st.booleans())
     def delete(self, index, collect):
         if len(self.pairs) > 1:
@@ -129,6 +141,7 @@ class BothDevices(RuleBasedStateMachine):
                 assert_same(tpu, cpu)
         finally:
             torch.tpu.set_eager_mode("strict")
+            padded.poisons = False
 
 
 TestBothDevices = BothDevices.TestCase

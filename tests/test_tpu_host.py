@@ -30,7 +30,8 @@ def machine(tmp_path, monkeypatch):
             (folder / "vendor").write_text(vendor + "\n")
             (folder / "device").write_text(device + "\n")
 
-    with mock.patch.dict(os.environ):
+    (library := tmp_path / "libtpu.so").touch()
+    with mock.patch.dict(os.environ, TPU_LIBRARY_PATH=str(library)):
         yield add
 
 

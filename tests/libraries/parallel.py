@@ -7,6 +7,7 @@ import diffusers
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate.state import AcceleratorState, PartialState
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
@@ -31,7 +32,9 @@ def assert_is_sharded(model):
 
 
 def train(model, folder, expected):
-    trainer = trainer_for(model, folder, per_device_train_batch_size=2)
+    AcceleratorState._reset_state()
+    options = {"accelerator_config": {"use_configured_state": True}}
+    trainer = trainer_for(model, folder, per_device_train_batch_size=2, **options)
     assert losses_of(trainer) == pytest.approx(expected, rel=1e-3)
     assert trainer.model.device.type == "tpu"
     return trainer.model_wrapped
@@ -69,6 +72,7 @@ def sharded_denoiser(folder, name):
 
 def main(folder, *losses):
     dist.init_process_group("cpu:gloo,tpu:tpu_dist")
+    PartialState(cpu=True)
     jobs = {
         "ddp": (ddp, [*map(float, losses)]),
         "fsdp2": (fsdp2, [*map(float, losses)]),

@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, StaticCache
 
+from sweeps.padded import poisoned
 from tests.helpers import on_both, to, warm_up
 from tests.libraries.tiny import language_model, sequences
 from torchtpu.eager import tiers
@@ -79,17 +80,31 @@ def test_sampling_follows_the_seed():
     assert sample(1) == sample(1) != sample(2)
 
 
-@pytest.mark.parametrize("how", ["strict", "fused", "compiled"])
+@pytest.mark.parametrize("how", ["strict", "compiled"])
 def test_a_static_cache_streams_and_compiles_nothing_after_the_second_token(how):
+    """The inputs stay on the host, where Transformers then keeps the sequence that grows."""
     original, model = on_both(language_model())
     options = {"max_new_tokens": 12, "cache_implementation": "static"}
     expected = original.generate(**padded_batch(), **options).tolist()
     options |= {"streamer": (streamer := Collector()), "disable_compile": how != "compiled"}
-    with torch.tpu.set_eager_mode("fused" if how == "fused" else "strict"):
-        model.generate(**to("tpu", padded_batch()), **options)
+    model.generate(**padded_batch(), **options)
     assert streamer.tokens == expected
     assert hasattr(model, "_compiled_call") == (how == "compiled")
     assert streamer.compiles[2:] == [streamer.compiles[2]] * 11  # The prompt comes first.
+
+
+@pytest.mark.parametrize("how", ["strict", "fused"])
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_a_sequence_that_grows_compiles_only_on_entering_a_bucket(how, cache):
+    original, model = on_both(language_model())
+    options = {"max_new_tokens": 56, "cache_implementation": cache}
+    expected = original.generate(**padded_batch(), **options).tolist()
+    with torch.tpu.set_eager_mode(how), poisoned():
+        model.generate(**to("tpu", padded_batch()), streamer=(streamer := Collector()), **options)
+    assert streamer.tokens == expected
+    prompt = 5
+    assert streamer.compiles[22 - prompt] == streamer.compiles[31 - prompt]
+    assert streamer.compiles[38 - prompt] == streamer.compiles[-2]
 
 
 @pytest.mark.parametrize("how", ["strict", "fused", "compiled"])

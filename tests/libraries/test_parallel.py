@@ -21,7 +21,7 @@ def torchrun(*arguments, **variables):
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     losses = losses_of(trainer_for(language_model(), folder, use_cpu=True))
-    variables = {"ACCELERATE_USE_CPU": "1", "ACCELERATE_TORCH_DEVICE": "tpu"}
+    variables = {"ACCELERATE_TORCH_DEVICE": "tpu"}
     return folder, torchrun("-m", "tests.libraries.parallel", folder, *losses, **variables).stderr
 
 

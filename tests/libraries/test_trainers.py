@@ -5,8 +5,9 @@ import torch
 import trl
 from accelerate import Accelerator
 from datasets import Dataset
+from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TrainerCallback
 
 from tests.helpers import assert_same, on_both
 from tests.libraries.tiny import language_model, losses_of, sequences, trainer_for
@@ -32,10 +33,20 @@ def test_the_trainer_compiles_although_it_asks_for_inductor(tmp_path):
     assert losses_of(trainer) == pytest.approx(expected, rel=1e-3)
 
 
-def test_a_run_with_dropout_resumes_to_the_same_losses(tmp_path):
+class SeedEachStep(TrainerCallback):
+    """The Trainer's checkpoints leave out the generator of a device that it does not know."""
+
+    def on_step_begin(self, args, state, control, **_):
+        torch.tpu.manual_seed(args.seed + state.global_step)
+
+
+@pytest.mark.parametrize(("dropout", "callbacks"), [(0.0, []), (0.3, [SeedEachStep])])
+def test_a_run_resumes_to_the_same_losses(dropout, callbacks, tmp_path):
     def run(**options):
-        model = language_model(attention_dropout=0.3)
+        model = language_model(attention_dropout=dropout)
         trainer = trainer_for(model, tmp_path, save_strategy="steps", save_steps=2)
+        for callback in callbacks:
+            trainer.add_callback(callback)
         return losses_of(trainer, **options)
 
     assert run() == run(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
@@ -51,7 +62,8 @@ def test_lora_trains_saves_and_merges(tmp_path):
     losses, model = train()
     assert losses == pytest.approx(expected, rel=1e-3)
     model.save_pretrained(tmp_path)
-    merged = peft.PeftModel.from_pretrained(language_model().to("tpu"), tmp_path).merge_and_unload()
+    base = language_model().to("tpu")
+    merged = peft.PeftModel.from_pretrained(base, tmp_path, torch_device="cpu").merge_and_unload()
     ids = sequences(4)
     assert_same(merged(ids.to("tpu")).logits, reference(ids).logits, rtol=1e-2, atol=1e-2)
 
@@ -108,11 +120,17 @@ class _Regression(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+class _TpuAccelerator(CPUAccelerator):
+    def setup_device(self, device):
+        torch.tpu.set_device(device)
+
+
 def test_lightning_trains_with_a_single_device_strategy():
     original, model = on_both(_Regression())
     loader = torch.utils.data.DataLoader(torch.randn(16, 4), 4)
     options = {"max_epochs": 1, "barebones": True}
     lightning.Trainer(accelerator="cpu", **options).fit(original, loader)
-    lightning.Trainer(strategy=SingleDeviceStrategy("tpu"), **options).fit(model, loader)
+    strategy = SingleDeviceStrategy("tpu", _TpuAccelerator())
+    lightning.Trainer(strategy=strategy, **options).fit(model, loader)
     assert model.trained_on == "tpu"
     assert_same(model.state_dict(), original.state_dict())

@@ -4,10 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch._inductor
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils._pytree import tree_leaves
 
 
@@ -18,6 +15,11 @@ def compile_graph(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """`mode` and `options` tune Inductor, which gets the graphs that do not use `tpu`."""
+    # This module loads with Dynamo, which these may be in the middle of importing.
+    import torch._inductor
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
     settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
     if not uses_tpu(graph, example_inputs):
         return torch._inductor.compile(graph, list(example_inputs), settings)
@@ -35,9 +37,12 @@ def uses_tpu(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> bool:
 
 
 def _compile_aten_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
-    from torchtpu.compile.partition import partition  # Imports JAX, which CPU graphs never need.
+    # These import JAX, which CPU graphs never need.
+    from torchtpu.compile import dynamic
+    from torchtpu.compile.partition import partition
 
-    forward = partition(graph).forward
+    exact = partition(graph).forward
+    forward = dynamic.PaddedGraph(graph, exact) if dynamic.can_pad(graph) else exact
 
     def run(inputs: list[Any]) -> Any:
         arguments = inputs.copy()

@@ -44,6 +44,7 @@ for _name in (
     "device.memory",
     "device.modes",
     "device.random",
+    "device.shapes",
     "device.streams",
 ):
     trace_rules.add(f"torchtpu.{_name}")

@@ -41,6 +41,7 @@ from torchtpu.device.selection import (
     is_initialized,
     set_device,
 )
+from torchtpu.device.shapes import mark_dynamic, set_dynamic_shapes
 from torchtpu.device.streams import (
     Event,
     Stream,
@@ -90,6 +91,7 @@ __all__ = [
     "is_initialized",
     "manual_seed",
     "manual_seed_all",
+    "mark_dynamic",
     "max_memory_allocated",
     "max_memory_reserved",
     "mem_get_info",
@@ -104,6 +106,7 @@ __all__ = [
     "seed",
     "seed_all",
     "set_device",
+    "set_dynamic_shapes",
     "set_eager_mode",
     "set_per_process_memory_fraction",
     "set_rng_state",

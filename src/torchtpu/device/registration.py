@@ -5,7 +5,7 @@ import threading
 
 import torch
 
-from torchtpu.device import modes
+from torchtpu.device import modes, shapes
 from torchtpu.native import core
 from torchtpu.runtime import environment, platform
 
@@ -25,6 +25,7 @@ def register() -> None:
         )
     platform.chosen_platform()
     mode, check_finite = environment.initial_mode()
+    has_dynamic_shapes = environment.flag("TORCH_TPU_DYNAMIC_SHAPES", default=True)
     if core().is_too_late():
         raise RuntimeError(
             "torchtpu was imported too late: a backward pass has already run, so autograd can no "
@@ -41,6 +42,7 @@ def register() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _default_autocast_to_bfloat16()
     modes.set_eager_mode(mode, check_finite=check_finite)
+    shapes.set_dynamic_shapes(has_dynamic_shapes)
 
 
 def _default_autocast_to_bfloat16() -> None:

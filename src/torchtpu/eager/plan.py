@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchtpu.graph.step import Step
-from torchtpu.graph.views import Geometry
+from torchtpu.graph.views import BufferType, Geometry
 
 
 class TensorNumber(NamedTuple):
@@ -36,4 +36,10 @@ class Plan:
     # The tensors whose storages the step's inputs come from, and its outputs go to.
     inputs: Sequence[int]
     outputs: Sequence[int]
+    output_types: Sequence[BufferType]
     numbers: Sequence[Number]
+    # The true sizes of padded dimensions, which are operands.
+    sizes: Sequence[int] = ()
+    is_padded: bool = False
+    # Why a padded argument is cut to its exact shape, and so compiled for each size.
+    exact_because: str | None = None

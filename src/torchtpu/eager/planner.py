@@ -1,5 +1,6 @@
 """Decides, once for each signature, how an op runs."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from torchtpu.eager import fallback, tracing, validation
+from torchtpu.eager import fallback, padded, tracing, validation
+from torchtpu.eager.padded import Policy
 from torchtpu.eager.plan import Plan
 from torchtpu.eager.signature import Signature
-from torchtpu.graph import views
+from torchtpu.graph import meta, views
 from torchtpu.graph.interpreter import NeedsValues, ResizeNeeded, composite_kernel, stepwise_rule
 from torchtpu.graph.rules import Rule, rule_for, split_arguments, tensors_in
 from torchtpu.graph.views import Access, BufferType, Geometry
@@ -36,16 +38,18 @@ def describe_view(
     is_neg: int,
     offset: int,
     ndim: int,
+    stored_ndim: int,
     *dimensions: int,
 ) -> views.Located:
     view = Geometry(dtype, dimensions[:ndim], dimensions[ndim : 2 * ndim])
-    buffer = BufferType(stored_dtype, dimensions[2 * ndim :])
+    stored = dimensions[2 * ndim :]
+    buffer = BufferType(stored_dtype, stored[:stored_ndim])
     length, remainder = divmod(buffer.nbytes, dtype.itemsize)
     if is_blank and stored_dtype != dtype and not remainder:  # Retyping nothing is free.
         is_whole = view.is_dense and view.span == length
         buffer = view.buffer_type if is_whole else BufferType(dtype, (length,))
     flags = {"is_blank": bool(is_blank), "is_conj": bool(is_conj), "is_neg": bool(is_neg)}
-    return views.locate(buffer, view, offset, **flags)
+    return views.locate(buffer, view, offset, bounds=stored[stored_ndim:], **flags)
 
 
 def make_plan(
@@ -55,7 +59,9 @@ def make_plan(
     operand_leaves: Sequence[int],
     precision: int,
     check_finite: bool,
-) -> Plan | Redirect | Resizes:
+    policy: int,
+) -> Plan | Redirect | Resizes | None:
+    """None when the recorder should look at the call's buffers again."""
     rule = rule_for(op)
     if stepwise := stepwise_rule(rule, rule.arguments(given)):
         validation.check_overlap(rule, given)
@@ -69,9 +75,19 @@ def make_plan(
         return functools.partial(fallback.run_on_host, reason="it has no lowering")
 
     signature = Signature(rule, given, accesses, operand_leaves)
-    key = digest(signature.description, precision, check_finite)
+    is_padded = any(access.bounds for access, _ in accesses)
+    exact_because = None
     try:
-        return _plans.get(key) or _plans.put(key, tracing.trace(signature, precision, check_finite))
+        may_pad = policy == Policy.SEEK or (policy == Policy.KEEP and is_padded)
+        if may_pad and (plan := padded.plan(signature, precision, Policy(policy))):
+            return plan
+    except padded.Repadded:
+        return None
+    except Exception as error:  # If the call itself is bad, its exact plan says how.
+        exact_because = str(error) if is_padded else None
+    try:
+        plan = _exact_plan(signature, precision, check_finite)
+        return dataclasses.replace(plan, exact_because=exact_because)
     except ResizeNeeded as needed:
         numbers = {id(tensor.meta): index for index, tensor in enumerate(signature.tensors)}
         targets = tensors_in([signature.arguments[position] for position in rule.targets])
@@ -87,6 +103,15 @@ def make_plan(
         if isinstance(error, NeedsValues) and rule.decomposition:
             return functools.partial(_run_stepwise, rule.decomposition)
         return functools.partial(fallback.run_on_host, reason=str(error))
+
+
+def _exact_plan(signature: Signature, precision: int, check_finite: bool) -> Plan:
+    key = digest(signature.description, precision, check_finite)
+    if plan := _plans.get(key):
+        return plan
+    inferred = meta.infer(signature.rule, signature.rule.arguments(signature.arguments))
+    buffers = tracing.Buffers(signature)
+    return _plans.put(key, tracing.trace(signature, inferred, buffers, precision, check_finite))
 
 
 def _call(function: Callable[..., Any], op: OpOverload, arguments: Sequence[Any]) -> Any:

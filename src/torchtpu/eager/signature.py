@@ -2,7 +2,7 @@
 
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from torchtpu.eager.plan import Number
 from torchtpu.graph.meta import Operand
 from torchtpu.graph.rules import Rule, is_written, leaves, rule_for, tensors_in
-from torchtpu.graph.views import Access
+from torchtpu.graph.views import Access, Geometry
 
 _DOUBLES = (torch.float64, torch.complex128)
 
@@ -21,6 +21,7 @@ class DeviceArgument(NamedTuple):
     access: Access
     # The first of the call's device tensors that has the same storage.
     alias: int
+    tensor: torch.Tensor
 
 
 class HostNumber(NamedTuple):
@@ -58,10 +59,21 @@ class Signature:
         self.numbers: list[Operand | HostNumber] = []
         # Everything that the step's function depends on.
         self.description: list[Any] = [rule.variant.name(), torch.get_default_dtype()]
+        self._given = given
         self._views = iter(views)
         self._operand_leaves = set(operand_leaves)
         self._leaf_count = itertools.count()
         self.arguments = [self._stand_in(value) for value in given]
+
+    def with_views(self, views: Sequence[Geometry], replaced: Mapping[str, Any]) -> "Signature":
+        """The call on tensors of other shapes, and with some arguments replaced."""
+        pairs = zip(self.rule.variant._schema.arguments, self._given, strict=True)
+        given = [replaced.get(argument.name, value) for argument, value in pairs]
+        accesses = [
+            (Access(view.buffer_type, view, None), tensor.alias)
+            for view, tensor in zip(views, self.tensors, strict=True)
+        ]
+        return Signature(self.rule, given, accesses, [*self._operand_leaves])
 
     def _stand_in(self, value: Any) -> Any:
         if not isinstance(value, list):
@@ -80,7 +92,7 @@ class Signature:
             meta = access.view.meta()
             if not self.rule.lowering:  # A decomposition takes views of it, which are simpler so.
                 meta = torch.empty_like(meta)
-            self.tensors.append(DeviceArgument(meta, access, alias))
+            self.tensors.append(DeviceArgument(meta, access, alias, leaf))
             self.description.append((access.digest, alias))
             return meta
         if is_operand and isinstance(leaf, torch.Tensor):

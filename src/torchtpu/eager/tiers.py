@@ -1,7 +1,7 @@
 """Chooses the executable for a segment of the tape.
 
-One op is compiled at once. A longer segment runs op by op until it recurs; it is then compiled in
-the background, and takes over when ready.
+One op, or the ops of a compiled graph, are compiled at once. Any other segment runs op by op until
+it recurs; it is then compiled in the background, and takes over when ready.
 """
 
 import dataclasses
@@ -29,6 +29,7 @@ class _History:
     sightings: int = 0
     epochs: int = 0
     last_epoch: int = -1
+    is_graph: bool = False
     is_compiling: bool = False
     has_failed: bool = False
 
@@ -43,7 +44,7 @@ class _History:
 
     @property
     def is_hot(self) -> bool:
-        return self.epochs >= _HOT_EPOCHS or self.sightings >= _HOT_SIGHTINGS
+        return self.is_graph or self.epochs >= _HOT_EPOCHS or self.sightings >= _HOT_SIGHTINGS
 
     def best_for(self, wanted: Interface, donatable: Sequence[int]) -> Executable | None:
         """Which values are live varies with garbage collection, so extra outputs are fine."""
@@ -64,17 +65,19 @@ def choose_executable(
     live: Sequence[int],
     donatable: Sequence[int],
     epoch: int,
+    is_graph: bool,
     on_schedule: bool = False,
 ) -> tuple[Executable | None, bool]:
     """The executable, or None to run op by op, and whether the launcher may keep the answer."""
     program = Program(calls)
     history = _histories.get(program.digest) or _histories.put(program.digest, _History())
     history.note_sighting(epoch)
+    history.is_graph |= is_graph
     wanted = program.interface(live, donatable)
     executable = history.best_for(wanted, donatable)
     if not _is_ideal(executable, wanted):
         # Fusion changes rounding, so in these the switch must not depend on timing or on the disk.
-        on_schedule |= torch.are_deterministic_algorithms_enabled() or _is_distributed()
+        on_schedule |= is_graph or torch.are_deterministic_algorithms_enabled() or _is_distributed()
         executable = _improve(program, history, wanted, donatable, on_schedule) or executable
     if executable and not executable.has_launched:
         executable.has_launched = True

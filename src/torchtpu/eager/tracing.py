@@ -12,7 +12,7 @@ from jax import Array
 
 from torchtpu.eager.plan import Plan, TensorNumber
 from torchtpu.eager.signature import HostNumber, Signature
-from torchtpu.graph import meta, tpu_limits, views
+from torchtpu.graph import tpu_limits, views
 from torchtpu.graph.interpreter import Interpreter, storage_of
 from torchtpu.graph.rules import leaves, map_leaves
 from torchtpu.graph.step import Step
@@ -28,18 +28,45 @@ from torchtpu.runtime.platform import chosen_platform
 _START, _RANDOM_STATE = np.dtype(np.int32), [np.dtype(np.int64)] * 2
 
 
-def trace(signature: Signature, precision: int, check_finite: bool) -> Plan:
-    rule = signature.rule
-    inferred = meta.infer(rule, rule.arguments(signature.arguments))
+class Buffers:
+    """How a call's tensors come from their buffers and go back, here at their exact shapes."""
+
+    size_count = 0
+
+    def __init__(self, signature: Signature) -> None:
+        self.accesses = [tensor.access for tensor in signature.tensors]
+        self.description = signature.description
+
+    def begin(self, signature: Signature, sizes: Sequence[Array], effects: context.Effects) -> None:
+        """Gets the true sizes of padded dimensions, before anything is read."""
+
+    def read(self, number: int, buffer: Array | None, starts: Sequence[Array]) -> Array:
+        return views.read(self.accesses[number], buffer, starts)
+
+    def write(
+        self, number: int, buffer: Array | None, starts: Sequence[Array], value: Array
+    ) -> tuple[Array, BufferType]:
+        access = self.accesses[number]
+        return views.write(access, buffer, starts, value), access.written_type
+
+    def store(self, position: int, geometry: Geometry, value: Array) -> Array:
+        """The buffer for a new tensor, at this position among the flattened results."""
+        return views.in_memory_order(geometry, value)
+
+
+def trace(
+    signature: Signature, inferred: Any, buffers: Buffers, precision: int, check_finite: bool
+) -> Plan:
+    rule, tensors, accesses = signature.rule, signature.tensors, buffers.accesses
     numbers = signature.packing(inferred)
-    tensors = signature.tensors
     # One tensor for each storage that has data. Empty views count as blank.
-    storages = [*{t.alias: i for i, t in enumerate(tensors) if not t.access.is_blank}.values()]
-    scalar_types: list[np.dtype] = [_START] * sum(tensor.access.start_count for tensor in tensors)
+    storages = [*{t.alias: i for i, t in enumerate(tensors) if not accesses[i].is_blank}.values()]
+    scalar_types: list[np.dtype] = [_START] * sum(access.start_count for access in accesses)
+    scalar_types += [_START] * buffers.size_count
     scalar_types += [jax_dtype(number.packed_as) for number in numbers]
 
-    tracer = _Tracer(signature, inferred, storages, precision, check_finite)
-    buffer_types = [tensors[i].access.buffer for i in storages]
+    tracer = _Tracer(signature, inferred, buffers, storages, precision, check_finite)
+    buffer_types = [accesses[i].stored for i in storages]
     with client.pinned_settings():
         closed = jax.make_jaxpr(tracer.run)(
             [buffer_type.abstract() for buffer_type in buffer_types],
@@ -56,7 +83,7 @@ def trace(signature: Signature, precision: int, check_finite: bool) -> Plan:
     positions = {tensors[tensor].alias: position for position, tensor in enumerate(inputs)}
     step = Step(
         name=effects.name or rule.variant.overloadpacket.__name__,
-        digest=digest(signature.description, effects.used_precision and [precision], check_finite),
+        digest=digest(buffers.description, effects.used_precision and [precision], check_finite),
         jaxpr=jaxpr,
         constants=closed.consts,
         input_types=list(itertools.compress(buffer_types, used)),
@@ -76,6 +103,7 @@ def trace(signature: Signature, precision: int, check_finite: bool) -> Plan:
         step if has_work else None,
         inputs,
         [*tracer.outputs],
+        step.output_types,
         numbers,
     )
 
@@ -89,12 +117,14 @@ class _Tracer:
         self,
         signature: Signature,
         inferred: Any,
+        buffers: Buffers,
         storages: Sequence[int],
         precision: int,
         check_finite: bool,
     ) -> None:
         self._signature = signature
         self._inferred = inferred
+        self._buffers = buffers
         self._storages = storages
         self._precision = precision
         self._check_finite = check_finite
@@ -108,10 +138,12 @@ class _Tracer:
         interpreter = Interpreter(self.effects)
         buffers = {tensors[i].alias: array for i, array in zip(self._storages, inputs, strict=True)}
         remaining = iter(scalars)
-        starts = [list(itertools.islice(remaining, t.access.start_count)) for t in tensors]
+        starts = [list(itertools.islice(remaining, a.start_count)) for a in self._buffers.accesses]
+        sizes = list(itertools.islice(remaining, self._buffers.size_count))
+        self._buffers.begin(signature, sizes, self.effects)
         read = []
-        for tensor, start in zip(tensors, starts, strict=True):
-            read.append(views.read(tensor.access, buffers.get(tensor.alias), start))
+        for index, tensor in enumerate(tensors):
+            read.append(self._buffers.read(index, buffers.get(tensor.alias), starts[index]))
             interpreter.bind(tensor.meta, read[-1])
         for number, array in zip(signature.numbers, remaining, strict=False):
             read.append(array)
@@ -123,15 +155,17 @@ class _Tracer:
         results = interpreter.apply(signature.rule, signature.arguments, self._inferred)
 
         produced = []
-        for tensor, start in zip(tensors, starts, strict=True):
+        for index, tensor in enumerate(tensors):
             if storage_of(tensor.meta) in interpreter.written:
                 produced.append(interpreter.read(tensor.meta))
-                old = buffers.get(tensor.alias)
-                buffers[tensor.alias] = views.write(tensor.access, old, start, produced[-1])
-                self.outputs[tensor.alias] = tensor.access.written_type
+                buffers[tensor.alias], self.outputs[tensor.alias] = self._buffers.write(
+                    index, buffers.get(tensor.alias), starts[index], produced[-1]
+                )
         numbers = {id(tensor.meta): index for index, tensor in enumerate(tensors)}
+        positions = itertools.count()
 
         def number_of(result: Any) -> Any:
+            position = next(positions)
             if not isinstance(result, torch.Tensor):
                 return result
             if id(result) in numbers:
@@ -140,8 +174,8 @@ class _Tracer:
             self.created.append(geometry := Geometry.of(torch.empty_like(result)))
             if result.numel():
                 produced.append(interpreter.read(result))
-                buffers[index] = views.in_memory_order(geometry, produced[-1])
-                self.outputs[index] = geometry.buffer_type
+                buffers[index] = self._buffers.store(position, geometry, produced[-1])
+                self.outputs[index] = BufferType(geometry.dtype, buffers[index].shape)
             return TensorNumber(index)
 
         count = len(signature.rule.variant._schema.returns)

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torchtpu.ops.extents import resized
 from torchtpu.ops.numerics import is_complex
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.dtypes import jax_dtype
@@ -32,6 +33,8 @@ class BufferType(NamedTuple):
 
     dtype: torch.dtype
     shape: Shape
+    # Empty unless the array is padded. Then each dimension's padded length, or 0 if it is exact.
+    bounds: Shape = ()
 
     @property
     def nbytes(self) -> int:
@@ -49,6 +52,15 @@ class Geometry(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Geometry":
         return cls(tensor.dtype, tuple(tensor.shape), tensor.stride())
+
+    @classmethod
+    def dense(cls, dtype: torch.dtype, sizes: Shape, order: Sequence[int]) -> "Geometry":
+        """The dimensions in `order` take their places in that order, and the others stay put."""
+        moving, strides, step = list(order), [0] * len(sizes), 1
+        for d in reversed(range(len(sizes))):
+            d = moving.pop() if d in order else d
+            strides[d], step = step, step * max(sizes[d], 1)
+        return cls(dtype, sizes, tuple(strides))
 
     def meta(self) -> torch.Tensor:
         return torch.empty_strided(self.sizes, self.strides, dtype=self.dtype, device="meta")
@@ -101,10 +113,18 @@ class Access:
     is_blank: bool = False
     is_conj: bool = False
     is_neg: bool = False
+    # Those of the array that is stored. `buffer` and `box` leave its padding out.
+    bounds: Shape = ()
 
     @functools.cached_property
     def digest(self) -> int:
         return digest(self)
+
+    @property
+    def stored(self) -> BufferType:
+        """The array's own type, padding included."""
+        lengths = map(max, self.buffer.shape, self.bounds or self.buffer.shape)
+        return BufferType(self.buffer.dtype, tuple(lengths))
 
     @property
     def is_empty(self) -> bool:
@@ -133,7 +153,7 @@ class Located(NamedTuple):
     starts: Shape
 
 
-def locate(buffer: BufferType, view: Geometry, offset: int, **flags: bool) -> Located:
+def locate(buffer: BufferType, view: Geometry, offset: int, **flags: Any) -> Located:
     if 0 in view.sizes:
         return Located(Access(BufferType(view.dtype, (0,)), view, None, is_blank=True), ())
     needed = (offset + view.span) * view.dtype.itemsize
@@ -291,7 +311,7 @@ def _framed(access: Access, buffer: Array) -> Array:
         frame: Shape = (math.prod(_retyped_shape(access.buffer, access.view.dtype)),)
     else:
         frame = tuple(axis.length for axis in access.box)
-    return reinterpret(buffer, jax_dtype(access.view.dtype), frame)
+    return reinterpret(resized(buffer, access.buffer.shape), jax_dtype(access.view.dtype), frame)
 
 
 def _corner(box: Sequence[Axis], starts: Sequence[Any]) -> list[Any]:

@@ -5,13 +5,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
 
-from torchtpu.ops import context, splash
+from torchtpu.ops import context, draws, extents, splash
 from torchtpu.ops.matmul import contract
 from torchtpu.ops.numerics import cast, widen
 from torchtpu.ops.table import aten, has_kernel, lowering, precondition, require
@@ -30,8 +29,14 @@ class _Attention:
     query: Array
     key: Array
     scale: float | None
+    # The dimensions of the scores: batch, heads, all queries, and keys.
+    frame: Sequence[extents.Dim]
     # The position of the first query, where these are a block of a longer sequence.
     first: Any = 0
+
+    @classmethod
+    def of(cls, query: Array, key: Array, scale: float | None) -> "_Attention":
+        return cls(query, key, scale, context.frame((*query.shape[:3], key.shape[2])))
 
     def grouped(self, x: Array) -> Array:
         return x.reshape(*self.key.shape[:2], -1, x.shape[-1])
@@ -51,7 +56,7 @@ class _Attention:
         if is_causal:
             rows, columns = (lax.iota(np.int32, size) for size in scores.shape[-2:])
             scores = jnp.where(rows[:, None] + self.first >= columns, scores, -np.inf)
-        return scores
+        return extents.masked(scores, self.frame[3:], -np.inf)
 
     def mix(self, weights: Array, rows: Array) -> Array:
         """For each query, the weighted sum of one row for each key."""
@@ -67,8 +72,9 @@ class _Attention:
         probability, seed, offset = dropout
         if probability == 0:
             return x
-        key = jax.random.fold_in(context.key_at(seed, offset), self.first)
-        kept = jax.random.uniform(key, x.shape, np.float32) >= probability
+        queries = lax.iota(np.int32, x.shape[2]) + self.first
+        numbers = draws.numbered(self.frame, [None, None, queries, None])
+        kept = draws.uniform(context.key_at(seed, offset), numbers, np.float32) >= probability
         return jnp.where(kept, x / (1 - probability), 0)
 
     def forward(
@@ -117,7 +123,7 @@ class _Attention:
                 return x if is_shared else lax.dynamic_slice_in_dim(x, first, size, 2)
 
             query, *others = map(block, (self.query, *per_query))
-            terms, rows = visit(_Attention(query, self.key, self.scale, first), *others)
+            terms, rows = visit(dataclasses.replace(self, query=query, first=first), *others)
             return list(map(jnp.add, totals, terms)), rows
 
         count, rest = divmod(length, _BLOCK)
@@ -130,7 +136,8 @@ class _Attention:
 
     def splash(self, value: Array, bias: Array | None, is_causal: bool, dropout_p: float) -> Any:
         """The TPU's kernel, if it can take this call."""
-        if bias is None and not dropout_p and splash.suits(self.query, self.key, value):
+        is_plain = bias is None and not dropout_p and not extents.is_padded(self.frame[3])
+        if is_plain and splash.suits(self.query, self.key, value):
             return splash.Splash(is_causal, self.factor, context.precision(value.dtype))
         return None
 
@@ -156,9 +163,9 @@ def attention(
         def visit(block: _Attention, bias: Array | None) -> Any:
             return [], block.forward(value, bias, is_causal, (dropout_p, seed, offset))
 
-        return _Attention(query, key, scale).by_blocks(visit, [], _with_four_axes(bias))[1]
+        return _Attention.of(query, key, scale).by_blocks(visit, [], _with_four_axes(bias))[1]
 
-    kernel = _Attention(query, key, scale).splash(value, bias, is_causal, dropout_p)
+    kernel = _Attention.of(query, key, scale).splash(value, bias, is_causal, dropout_p)
     inputs = query, key, value
     results = by_platform(with_xla, kernel.forward, *inputs) if kernel else with_xla(*inputs)
     return *results, None, None, query.shape[2], key.shape[2], seed, offset, None
@@ -188,10 +195,10 @@ def attention_backward(
             return grads[1:3], (grads[0], grads[3].sum(spread, keepdims=True))
 
         zeros = [widen(jnp.zeros_like(x)) for x in (key, value)]
-        totals, rows = _Attention(query, key, scale).by_blocks(visit, zeros, grad, full_bias)
+        totals, rows = _Attention.of(query, key, scale).by_blocks(visit, zeros, grad, full_bias)
         return [*(cast(x, query.dtype) for x in (rows[0], *totals)), *rows[1:]]
 
-    kernel = _Attention(query, key, scale).splash(value, bias, is_causal, dropout_p)
+    kernel = _Attention.of(query, key, scale).splash(value, bias, is_causal, dropout_p)
     inputs = grad, query, key, value
     grads = by_platform(with_xla, kernel.backward, *inputs) if kernel else with_xla(*inputs)
     if bias is None or full_bias is None or not has_bias_gradient:

@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,6 +15,8 @@ import torch
 from jax import Array, lax
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
 
+from torchtpu.ops import extents
+from torchtpu.ops.extents import Dim
 from torchtpu.runtime.dtypes import jax_dtype
 from torchtpu.runtime.errors import DeviceIndexError
 
@@ -40,6 +42,11 @@ class Effects:
     draws: int = 0
     checks: list[Check] = dataclasses.field(default_factory=list)
     passed: list[Array] = dataclasses.field(default_factory=list)
+    # Where the arrays are padded: each argument's dimensions, by its meta tensor's id, and those
+    # that the op's form gave as its frame.
+    is_padded: bool = False
+    dims: Mapping[int, Sequence[Dim]] = dataclasses.field(default_factory=dict)
+    frame: Sequence[Dim] | None = None
 
     def next_random_state(self) -> tuple[Array, Array]:
         return self.seed, self.offset + _OFFSET_PER_DRAW * self.draws
@@ -102,9 +109,36 @@ def promoted_dtype(count: int = 2) -> np.dtype:
     return jax_dtype(elementwise_dtypes(*arguments, type_promotion_kind=kind)[1])
 
 
-def count(x: Array, axes: Sequence[int]) -> int:
-    """How many elements lie along `axes`, for lowerings that compute with that number."""
-    return math.prod(x.shape[axis] for axis in axes)
+def is_padded() -> bool:
+    return _current.get().effects.is_padded
+
+
+def dims_of(tensor: torch.Tensor) -> Sequence[Dim]:
+    """Of one of the op's arguments."""
+    return _current.get().effects.dims.get(id(tensor)) or [*map(extents.exact, tensor.shape)]
+
+
+def frame(shape: Sequence[int]) -> Sequence[Dim]:
+    """The dimensions of an array that has the shape of the op's frame, or broadcasts to it."""
+    dims = _current.get().effects.frame
+    if dims is None:
+        return [*map(extents.exact, shape)]
+    pairs = zip(dims[len(dims) - len(shape) :], shape, strict=True)
+    dims = [
+        dim if size > 1 and extents.is_padded(dim) else extents.exact(size) for dim, size in pairs
+    ]
+    assert [*map(extents.length_of, dims)] == [*shape], "the array is not of the op's frame"
+    return dims
+
+
+def count(x: Array, axes: Iterable[int]) -> Any:
+    """How many real elements lie along `axes`, for lowerings that compute with that number."""
+    dims = frame(x.shape)
+    return math.prod(extents.size_of(dims[axis]) for axis in axes)
+
+
+def zero_padded(x: Array) -> Array:
+    return extents.masked(x, frame(x.shape), 0)
 
 
 def precision(dtype: np.dtype) -> lax.Precision:
@@ -144,6 +178,8 @@ def random_key() -> Array:
 def check(passed: Array, message: str, error: type[Exception] = DeviceIndexError) -> Array:
     """Raise `error` at the next host read unless all of `passed` is true. Returns whether it is."""
     call = _current.get()
+    if call.effects.frame is not None:
+        passed = extents.masked(jnp.asarray(passed), frame(jnp.shape(passed)), True)
     call.effects.checks.append(Check(error, f"{call.name}: {message}"))
     call.effects.passed.append(jnp.all(passed))
     return call.effects.passed[-1]

@@ -7,16 +7,22 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from torch._ops import OpOverload
 
 from torchtpu.ops import context
 from torchtpu.ops.numerics import Scalar, cast, is_float, math_dtype
-from torchtpu.ops.table import Op, lowering
+from torchtpu.ops.table import Op, lowering, overloads
 
 Function = Callable[..., Array]
+
+# PyTorch does not tag all of these as pointwise.
+REGISTERED: set[OpOverload] = set()
 
 
 def pointwise(*ops: Op, **options: Any) -> Callable[[Function], Function]:
     """Register a function whose positional numbers and arrays come in the dtype to compute in."""
+
+    REGISTERED.update(overloads(ops))
 
     def register(function: Function) -> Function:
         @lowering(*ops, **options)
@@ -34,6 +40,7 @@ def pointwise(*ops: Op, **options: Any) -> Callable[[Function], Function]:
 
 def predicate(op: Op, function: Function) -> None:
     """Register a function that sees its arguments in their common dtype."""
+    REGISTERED.update(overloads([op]))
 
     @lowering(op)
     def lowered(*args: Any) -> Array:

@@ -30,7 +30,7 @@ def _register(name: str, loss: Callable[..., Array], slope: Callable[..., Array]
     @lowering(getattr(aten, f"{name}_backward"), use_meta=False)  # It fails on empty inputs.
     def backward(grad: Array, x: Array, target: Array, reduction: int, *options: float) -> Array:
         slopes = slope(*_common(x, target), *options)
-        return cast(unreduced(grad, slopes.size, reduction) * slopes, x.dtype)
+        return cast(unreduced(grad, slopes, reduction) * slopes, x.dtype)
 
 
 def _huber(x: Array, y: Array, delta: float) -> Array:
@@ -75,7 +75,7 @@ def binary_cross_entropy_backward(
 ) -> Array:
     x, target = _common(x, target.reshape(x.shape))
     slopes = (x - target) / jnp.maximum(x * (1 - x), _LEAST_VARIANCE)
-    return unreduced(grad, x.size, reduction) * _weighted(slopes, weight)
+    return unreduced(grad, x, reduction) * _weighted(slopes, weight)
 
 
 @lowering(aten.binary_cross_entropy_with_logits)

@@ -35,11 +35,21 @@ def index_dtype(size: int) -> DType:
     return np.int32 if size < 2**31 else np.int64
 
 
+def skipped(dtype: DType) -> int:
+    """What the padding of an index reads as. It passes the check, and selects nothing."""
+    return int(np.iinfo(dtype).min)
+
+
 def checked(index: Array, size: int, *, wraps: bool = False, what: str = "index") -> Array:
     """The index, or one past the end everywhere if any is bad: so a bad write changes nothing."""
+    is_inside = (index >= (-size if wraps else 0)) & (index < size)
+    where = f" for a dimension of size {size}"
+    if context.is_padded():
+        is_skipped = index == skipped(index.dtype)
+        is_inside, index, where = is_inside | is_skipped, jnp.where(is_skipped, size, index), ""
     is_fine = context.check(
-        (index >= (-size if wraps else 0)) & (index < size),
-        f"{what} out of range for a dimension of size {size}. If this line did not cause it, "
+        is_inside,
+        f"{what} out of range{where}. If this line did not cause it, "
         "TORCH_TPU_MODE=debug shows which did.",
     )
     index = cast(index, index_dtype(size))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torchtpu.ops import context
+from torchtpu.ops import context, extents
 from torchtpu.ops.indexing import checked
 from torchtpu.ops.numerics import Scalar, cast, is_float, widen
 from torchtpu.ops.table import aten, lowering, precondition, require, stepwise
@@ -19,10 +19,11 @@ _NO_REDUCTION, _MEAN = 0, 1
 def reduced(losses: Array, reduction: int) -> Array:
     if reduction == _NO_REDUCTION:
         return losses
-    return losses.sum() / (context.count(losses, range(losses.ndim)) if reduction == _MEAN else 1)
+    return unreduced(context.zero_padded(losses).sum(), losses, reduction)
 
 
-def unreduced(grad: Array, count: int, reduction: int) -> Array:
+def unreduced(grad: Array, losses: Array, reduction: int) -> Array:
+    count = context.count(losses, range(losses.ndim))
     return widen(grad) / count if reduction == _MEAN else widen(grad)
 
 
@@ -39,6 +40,8 @@ def nll_loss(
     axis = min(1, x.ndim - 1)
     target = cast(target, np.int64).reshape(x.shape[:axis] + x.shape[axis + 1 :])
     is_ignored = target == ignore_index
+    if extents.is_padded(classes := context.dims_of(context.argument(0))[axis]):
+        target = jnp.where(target < extents.size_of(classes), target, -1)
     labels = checked(jnp.where(is_ignored, 0, target), x.shape[axis], what="target class")
     picked = jnp.take_along_axis(x, jnp.expand_dims(labels, axis), axis).squeeze(axis)
     weights = _label_weights(x, labels, weight, is_ignored)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from torchtpu.ops import context
+from torchtpu.ops import context, extents
 from torchtpu.ops.numerics import Scalar, axes_of, cast
 from torchtpu.ops.table import aten, lowering
 
@@ -23,7 +23,18 @@ def copy_from(source: Array, target: Array, non_blocking: bool) -> tuple[None, A
 @lowering(aten.cat)
 def cat(arrays: Sequence[Array], dim: int) -> Array:
     filled = [cast(array, context.result_dtype()) for array in arrays if array.size]
-    return jnp.concatenate(filled, dim)
+    lengthwise = [context.dims_of(piece)[dim] for piece in context.argument(0) if piece.numel()]
+    shape = context.result_shape()
+    if not any(map(extents.is_padded, lengthwise)):
+        return jnp.concatenate(filled, dim)
+    # Each piece overwrites the padding of the one before, and its own may reach past the end.
+    room = [*shape]
+    room[dim] += max(map(extents.length_of, filter(extents.is_padded, lengthwise[1:])), default=0)
+    result, start = extents.resized(filled[0], room), extents.size_of(lengthwise[0])
+    for piece, own in zip(filled[1:], lengthwise[1:], strict=True):
+        result = lax.dynamic_update_slice_in_dim(result, piece, start, dim % piece.ndim)
+        start += extents.size_of(own)
+    return extents.resized(result, shape)
 
 
 @lowering(aten.stack)
@@ -33,7 +44,11 @@ def stack(arrays: Sequence[Array], dim: int) -> Array:
 
 @lowering(aten.flip)
 def flip(x: Array, dims: Sequence[int]) -> Array:
-    return lax.rev(x, axes_of(x, dims)) if dims else x
+    for axis in axes_of(x, dims) if dims else ():
+        x = lax.rev(x, [axis])
+        if extents.is_padded(dim := context.dims_of(context.argument(0))[axis]):
+            x = jnp.roll(x, extents.size_of(dim), axis)
+    return x
 
 
 @lowering(aten.repeat)
@@ -49,6 +64,7 @@ def roll(x: Array, shifts: Sequence[int], dims: Sequence[int]) -> Array:
 @lowering(aten.constant_pad_nd, in_range=["value"])
 def constant_pad(x: Array, pad: Sequence[int], value: Scalar) -> Array:
     edges = [(low, high, 0) for low, high in zip(pad[-2::-2], pad[::-2], strict=True)]
+    x = extents.masked(x, context.dims_of(context.argument(0)), value)
     return lax.pad(x, cast(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(edges)) + edges)
 
 

@@ -77,10 +77,11 @@ for _name, _reduce, _find in (("max", jnp.max, jnp.argmax), ("min", jnp.min, jnp
 def moments(x: Array, axes: Sequence[int], correction: float = 0) -> tuple[Array, Array]:
     """The variance and the mean, with the reduced axes kept."""
     x, count = widen(x), context.count(x, axes)
-    average = divide(x.sum(axes, keepdims=True), count)
-    gap = x - average
+    average = divide(context.zero_padded(x).sum(axes, keepdims=True), count)
+    gap = context.zero_padded(x - average)
     squares = lax.real(gap * jnp.conj(gap)) if is_complex(x.dtype) else gap * gap
-    return squares.sum(axes, keepdims=True) / max(count - correction, 0), average
+    freedom = jnp.maximum(cast(count, squares.dtype) - correction, 0)
+    return squares.sum(axes, keepdims=True) / freedom, average
 
 
 @lowering(aten.var_mean, static=["correction"])

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torchtpu.ops import context
+from torchtpu.ops import context, draws
 from torchtpu.ops.numerics import DType, Scalar, cast, is_complex, is_float, math_dtype, widen
 from torchtpu.ops.table import aten, lowering, precondition, require, stepwise
 
@@ -27,15 +27,20 @@ def _drawing_dtype(x: Array) -> DType:
     return np.float64 if x.dtype == np.float64 else np.float32
 
 
+def _stream(shape: tuple[int, ...]) -> tuple[Array, Array]:
+    """A new key, and the numbers of the elements to draw."""
+    return context.random_key(), draws.numbered(context.frame(shape))
+
+
 def unit_interval(x: Array) -> Array:
     """Uniform in [0, 1), with the shape of `x`, and at least float32."""
-    return jax.random.uniform(context.random_key(), x.shape, _drawing_dtype(x))
+    return draws.uniform(*_stream(x.shape), _drawing_dtype(x))
 
 
 def _open_interval(shape: tuple[int, ...], dtype: DType) -> Array:
     """Uniform in (0, 1), with finer steps near 0 than the mantissa alone would give."""
     info = jnp.finfo(dtype)
-    bits = jax.random.bits(context.random_key(), shape, np.dtype(f"uint{info.bits}"))
+    bits = draws.bits(*_stream(shape), info.bits)
     return jnp.minimum((cast(bits, dtype) + 0.5) * 2.0**-info.bits, 1 - info.epsneg)
 
 
@@ -62,7 +67,7 @@ def normal(mean: Array, std: Scalar) -> Array:
     """The result has the mean's dtype, where the meta kernel would promote."""
     _expect(std >= 0, "expects std >= 0.0")
     shape, dtype = jnp.broadcast_shapes(mean.shape, jnp.shape(std)), math_dtype(mean.dtype)
-    drawn = jax.random.normal(context.random_key(), shape, dtype)
+    drawn = draws.normal(*_stream(shape), dtype)
     return cast(widen(mean) + cast(std, dtype) * drawn, mean.dtype)
 
 
@@ -162,7 +167,7 @@ def random_between(x: Array, low: Scalar = 0, high: Scalar = None) -> Array:
     _expect(low <= last if high is None else low < high, "expects 'from' to be less than 'to'")
     _expect((low >= least) & (last <= most), f"from or to - 1 is out of bounds for {x.dtype}")
     count = cast(last - low + 1, np.uint64)  # It wraps to 0 for the whole of int64.
-    bits = jax.random.bits(context.random_key(), x.shape, np.uint64)
+    bits = draws.bits(*_stream(x.shape), 64)
     drawn = cast(low + cast(jnp.where(count == 0, bits, bits % count), np.int64), x.dtype)
     if not is_float(x.dtype):
         return drawn

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchtpu import device
 from torchtpu.device import memory
+from torchtpu.device.shapes import set_dynamic_shapes
 from torchtpu.eager import startup
 from torchtpu.graph.program import Program
 from torchtpu.graph.views import Geometry
@@ -75,6 +76,7 @@ class DryRun:
         with (
             torch.random.fork_rng([0], device_type="tpu"),
             memory.unlimited(),
+            set_dynamic_shapes(False),
             startup.replaced_hooks(
                 choose_executable=choose, upload=self._upload, download=self._download
             ),

@@ -16,8 +16,8 @@ from torchtpu.preflight.report import Finding
 _MANY_IN_ONE_ITERATION = 8
 _VALUES_SHOWN = 5
 _REMEDY = (
-    "Pad inputs to a few fixed sizes, use drop_last=True in a DataLoader, "
-    "and generate with a static KV cache."
+    "Call torch.tpu.mark_dynamic on the input, pad it to a few fixed sizes, "
+    "or use drop_last=True in a DataLoader."
 )
 
 
@@ -57,6 +57,10 @@ class Recompiles:
         for argument, value in zip(op._schema.arguments, shapes, strict=True):
             for name, number in _numbers(f"'{argument.name}'", value):
                 site.values[name][number] = None
+
+    def forget(self, op: OpOverload, callers: Hashable) -> None:
+        """Its sizes are padded from now on."""
+        self._sites.pop((op, callers), None)
 
     def findings(self) -> Iterator[Finding]:
         first: dict[Location, _Site] = {}

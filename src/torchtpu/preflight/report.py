@@ -15,6 +15,7 @@ TITLES = {
     "unused_device": "Nothing was checked",
     "cuda_only": "CUDA only",
     "recompile": "Recompiles",
+    "exact_shape": "Ops that cannot run on padded shapes",
     "host_fallback": "Host fallbacks",
     "host_read": "Host reads inside a loop",
     "float64": "float64",

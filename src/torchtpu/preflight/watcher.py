@@ -27,6 +27,7 @@ _REMEDIES = {
     "out_of_memory": (
         "Use a smaller batch, bfloat16, activation checkpointing, or FSDP over more chips."
     ),
+    "exact_shape": "Use another op there, or pad its input yourself to a few fixed sizes.",
     "host_fallback": "Use another op, or keep this part out of the loop.",
     "host_read": "Keep the value on the device, or read it only every so many steps.",
     "float64": "Use float32. NumPy makes float64 by default, so convert its arrays with .float().",
@@ -57,6 +58,7 @@ class Watcher:
         self._unknown = Location(script, 1)
         self._origins: dict[int, _Origin] = {}
         self._recompiles = Recompiles()
+        self._unpadded: dict[tuple[Location, str], str] = {}
         self._fallbacks: collections.Counter[tuple[Location, str, str]] = collections.Counter()
         self._reads: collections.Counter[Location] = collections.Counter()
         self._last_upload = self._unknown
@@ -84,8 +86,12 @@ class Watcher:
             stack = locations.stack()
             origin = _Origin(self._here(), locations.is_in_backward())
             self._origins[plan.step.digest] = origin
-            if not origin.is_backward:
-                callers = (*stack, *self._counter.running_modules)
+            if plan.exact_because:
+                self._unpadded.setdefault((origin.location, plan.step.name), plan.exact_because)
+            callers = (*stack, *self._counter.running_modules)
+            if plan.is_padded:
+                self._recompiles.forget(op, callers)
+            elif not origin.is_backward:
                 self._recompiles.note(op, given, origin.location, callers, self._counter.iteration)
         return plan
 
@@ -136,6 +142,9 @@ class Watcher:
                 yield self._refusal(launches, words)
         yield from self._memory_findings()
         yield from self._recompiles.findings()
+        for (location, name), reason in self._unpadded.items():
+            message = f"{name} is compiled for each size that it meets, since {reason}"
+            yield _finding("exact_shape", location, message)
         yield from self._host_findings(runs)
         yield from self._float64_findings(runs)
         yield from self._matmul_findings(runs)

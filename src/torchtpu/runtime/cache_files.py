@@ -48,19 +48,15 @@ def read(name: str) -> bytes | None:
         return None
     with contextlib.suppress(OSError):
         path.touch()
-    checksum, payload = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
-    return payload if checksum == _checksum(name, payload) else None
+    return data[_CHECKSUM_BYTES:] if is_intact(path.name, data) else None
 
 
 def write(name: str, payload: bytes) -> None:
     global _written_since_trim
-    folder = program_folder()
     if len(payload) >= size_limit():
         return
     try:
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        folder.mkdir(mode=0o700, exist_ok=True)
-        _check_private(folder)
+        folder = made_folder()
         # With the suffix, what a killed process leaves behind is evicted like any entry.
         with tempfile.NamedTemporaryFile(dir=folder, suffix=_SUFFIX, delete=False) as file:
             try:
@@ -76,6 +72,19 @@ def write(name: str, payload: bytes) -> None:
             trim(int(size_limit() * (1 - _TRIM_INTERVAL)))
     except OSError as error:
         _warn_unusable(error)
+
+
+def made_folder() -> Path:
+    folder = program_folder()
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    _check_private(folder)
+    return folder
+
+
+def is_intact(file_name: str, data: bytes) -> bool:
+    name, payload = file_name.removesuffix(_SUFFIX), data[_CHECKSUM_BYTES:]
+    return data[:_CHECKSUM_BYTES] == _checksum(name, payload)
 
 
 def entries() -> list[Entry]:

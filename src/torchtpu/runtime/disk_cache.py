@@ -15,16 +15,16 @@ from torchtpu.runtime import cache_files, client, jax_internals
 
 
 @functools.cache
-def _toolchain() -> dict[str, object]:
+def toolchain() -> dict[str, object]:
     """Everything besides the program that its executable depends on."""
     device = client.device()
     package = Path(__file__).parent.parent
     sources = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py"))))
     return {
         "torchtpu": sources.hexdigest(),
-        "torch": (torch.__version__, torch.version.git_version),
-        "jax": (jax.__version__, jaxlib.version.__version__),
-        "runtime": (device.platform, device.client.platform_version),
+        "torch": f"{torch.__version__} {torch.version.git_version}",
+        "jax": f"{jax.__version__} with jaxlib {jaxlib.version.__version__}",
+        "runtime": f"{device.platform} {device.client.platform_version}",
         "hardware": jax_internals.cpu_fingerprint()
         if device.platform == "cpu"
         else device.device_kind,
@@ -32,8 +32,13 @@ def _toolchain() -> dict[str, object]:
     }
 
 
+def toolchain_prefix() -> str:
+    """What the names of the entries that this process can use start with."""
+    return hashlib.sha256(repr(toolchain()).encode()).hexdigest()[:16]
+
+
 def _name(key: object) -> str:
-    return hashlib.sha256(repr((_toolchain(), key)).encode()).hexdigest()[:40]
+    return toolchain_prefix() + hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def load(key: object) -> tuple[Any, Any] | None:

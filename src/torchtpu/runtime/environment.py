@@ -40,5 +40,6 @@ def refuses_host_fallback() -> bool:
     return choice("TORCH_TPU_HOST_FALLBACK", ("warn", "error")) == "error"
 
 
-def flag(name: str) -> bool:
-    return choice(name, _TRUE + _FALSE) in _TRUE
+def flag(name: str, default: bool = False) -> bool:
+    value = choice(name, _TRUE + _FALSE)
+    return default if value is None else value in _TRUE

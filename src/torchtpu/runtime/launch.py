@@ -21,7 +21,8 @@ def check_ranks_will_cooperate() -> None:
     if state.get("distributed_type") == "NO" and "num_processes" not in state:
         raise RuntimeError(
             "This release of Accelerate does not distribute over tpu, so each rank would work "
-            "alone on all the data. Set ACCELERATE_USE_CPU=1 and ACCELERATE_TORCH_DEVICE=tpu, and "
-            'call torch.distributed.init_process_group("cpu:gloo,tpu:tpu_dist") before making '
-            "TrainingArguments or an Accelerator."
+            "alone on all the data. Set ACCELERATE_TORCH_DEVICE=tpu, and first call "
+            'torch.distributed.init_process_group("cpu:gloo,tpu:tpu_dist") and '
+            "accelerate.PartialState(cpu=True). Give TrainingArguments "
+            'accelerator_config={"use_configured_state": True}.'
         )

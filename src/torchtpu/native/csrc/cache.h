@@ -68,6 +68,12 @@ class Cache {
     recent_ = {};
   }
 
+  template <class Predicate>
+  void erase_if(Predicate predicate) {
+    for (auto* entries : {&young_, &old_}) std::erase_if(*entries, [&](const auto& item) { return predicate(item.second); });
+    recent_ = {};
+  }
+
   void clear() {
     young_.clear();
     old_.clear();

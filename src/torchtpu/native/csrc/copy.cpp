@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
+#include <c10/util/ScopeExit.h>
 
 #include "launcher.h"
 
@@ -11,6 +12,8 @@ namespace {
 
 // Up to this size, reading a whole buffer costs less than compiling a program to slice it.
 constexpr size_t kSmallBufferBytes = 256 << 10;
+// Beyond this, two more transfers cost more than compiling a program to pad it.
+constexpr size_t kMostBytesPaddedOnHost = 8 << 20;
 
 bool is_plain(const at::Tensor& tensor) { return !tensor.is_conj() && !tensor.is_neg(); }
 
@@ -19,8 +22,9 @@ ValuePtr upload(const at::Tensor& dense, const BufferType& type) {
   release_dropped();
   check_room_for(dense.nbytes());
   auto value = std::make_shared<Value>(dense.nbytes());
+  value->is_upload = true;
   value->set_buffer(hold(hook("upload")(py::memoryview::from_memory(dense.const_data_ptr(), dense.nbytes()),
-                                        type.dtype, std::vector(type.shape.begin(), type.shape.end()))));
+                                        type.dtype, type.padded_shape())));
   return value;
 }
 
@@ -77,13 +81,38 @@ struct Reading {
   explicit Reading(const at::Tensor& tensor) {
     std::lock_guard lock(tape.mutex);
     value = cell_of(tensor).value;
+    type = cell_of(tensor).type;
     if (value) ++value->readers;
   }
   ~Reading() {
     if (value) --value->readers;
   }
   ValuePtr value;
+  BufferType type;
 };
+
+// The same contents in another form, unless another thread has written since the reading.
+void replace(const at::Tensor& tensor, const Reading& reading, ValuePtr value, const BufferType& type) {
+  std::lock_guard lock(tape.mutex);
+  Cell& cell = cell_of(tensor);
+  if (cell.value != reading.value) return;
+  cell.assign(std::move(value));
+  cell.type = type;
+}
+
+at::Tensor without_padding(const at::Tensor& padded, const BufferType& type) {
+  return padded.as_strided(type.shape, padded.strides());
+}
+
+// The buffer's elements on the host. They may alias the device's memory.
+at::Tensor download(const PyRef& buffer, const BufferType& type) {
+  PythonScope scope;
+  py::buffer downloaded = hook("download")(handle(buffer));
+  void* bytes = downloaded.request().ptr;
+  const auto keep_alive = [array = hold(std::move(downloaded))](void*) {};
+  at::Tensor padded = at::from_blob(bytes, type.padded_shape(), keep_alive, at::dtype(type.dtype));
+  return type.bounds.empty() ? padded : without_padding(padded, type).contiguous();
+}
 
 void copy_to_host(const at::Tensor& target, const at::Tensor& source) {
   const size_t storage_bytes = cell_of(source).nbytes;
@@ -95,15 +124,9 @@ void copy_to_host(const at::Tensor& target, const at::Tensor& source) {
   const Reading reading(source);
   if (!reading.value) return void(target.zero_());
 
-  PyRef array;  // It may alias the device's buffer, so the caller gets a copy.
-  void* bytes = reading.value->staged.defined() ? reading.value->staged.data_ptr() : nullptr;
-  if (!bytes) {
-    const PyRef buffer = buffer_of(*reading.value);
-    PythonScope scope;
-    py::buffer downloaded = hook("download")(handle(buffer));
-    bytes = downloaded.request().ptr;
-    array = hold(std::move(downloaded));
-  }
+  at::Tensor elements = reading.value->staged;
+  if (!elements.defined()) elements = download(buffer_of(*reading.value), reading.type);
+  void* bytes = elements.data_ptr();
   at::Tensor view = at::from_blob(static_cast<char*>(bytes) + source.storage_offset() * source.element_size(),
                                   source.sizes(), source.strides(), source.options().device(at::kCPU));
   view._set_conj(source.is_conj());
@@ -145,6 +168,8 @@ void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::
   };
   if (!source.is_contiguous() || !is_plain(source) || !covers_storage(source) || !is_buffer()) {
     plain = at::empty(source.sizes(), source.options());
+    drops_padding = true;
+    const auto restore = c10::make_scope_exit([] { drops_padding = false; });
     record_copy(plain, source);
   }
   const Reading reading(plain);
@@ -163,12 +188,23 @@ void upload_staged(const at::Tensor& tensor) {
   else if (bytes.numel() % tensor.element_size() == 0) {
     type = BufferType::flat(tensor.scalar_type(), bytes.numel() / tensor.element_size());
   }
-  ValuePtr uploaded = upload(bytes, type);
-  std::lock_guard lock(tape.mutex);
-  Cell& cell = cell_of(tensor);
-  if (cell.value != reading.value) return;
-  cell.assign(std::move(uploaded));
-  cell.type = type;
+  replace(tensor, reading, upload(bytes, type), type);
+}
+
+bool pad_on_host(const at::Tensor& tensor, const std::vector<int64_t>& bounds) {
+  const Reading reading(tensor);
+  if (!reading.value || !reading.value->is_upload || reading.value->nbytes > kMostBytesPaddedOnHost) return false;
+  BufferType type = reading.type;
+  type.bounds = bounds;
+  const at::Tensor padded = at::zeros(type.padded_shape(), at::dtype(type.dtype));
+  without_padding(padded, type).copy_(download(reading.value->buffer, reading.type));
+  replace(tensor, reading, upload(padded, type), type);
+  return true;
+}
+
+BufferType buffer_type(const at::Tensor& tensor) {
+  upload_staged(tensor);
+  return Reading(tensor).type;
 }
 
 }  // namespace torchtpu

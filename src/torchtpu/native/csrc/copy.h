@@ -14,4 +14,9 @@ void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::
 // Sends a storage's raw bytes to the device, typed as the tensor that first uses them.
 void upload_staged(const at::Tensor& tensor);
 
+// Gives the tensor's buffer these bounds with no program, if it is a small upload. Returns whether it did.
+bool pad_on_host(const at::Tensor& tensor, const std::vector<int64_t>& bounds);
+
+BufferType buffer_type(const at::Tensor& tensor);
+
 }  // namespace torchtpu

@@ -159,7 +159,7 @@ void remember_unfinished(const Segment& segment) {
 }
 
 void wait_for_unfinished() {
-  ++counters.syncs;
+  ++counters.syncs, ++counters.turns;
   bytes_ahead = 0;
   read_checks(0);  // Waiting for a collective's check can time out, and waiting for a buffer cannot.
   if (has_stalled) unfinished.clear();
@@ -340,7 +340,7 @@ bool is_idle() {
 PyRef buffer_of(const Value& value) {
   LaunchLock lock;
   launch_everything();
-  ++counters.syncs;
+  ++counters.syncs, ++counters.turns;
   bytes_ahead = 0;
   read_checks(0);
   raise_unreported();

@@ -54,7 +54,17 @@ void begin_optimizer_step() {
 
 void end_optimizer_step() {
   tape.in_optimizer_step = tape.has_gradients = false;
+  ++counters.turns;
   flush();
+}
+
+bool exchange_in_graph(bool is_inside) {
+  const bool was_inside = std::exchange(in_graph, is_inside);
+  {
+    std::lock_guard lock(tape.mutex);
+    tape.cut();
+  }
+  return was_inside;
 }
 
 }  // namespace
@@ -78,6 +88,17 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("begin_optimizer_step", begin_optimizer_step);
   define("end_optimizer_step", end_optimizer_step);
   define("launch_collective", copy_by_collective);
+  define("launch_due", launch_due);
+  define("exchange_in_graph", exchange_in_graph);
+  define("forget_unsettled_plans", forget_unsettled_plans);
+  define("pad_on_host", pad_on_host);
+  module.def("buffer_type", [](const at::Tensor& tensor) {
+    const BufferType type = buffer_type(tensor);
+    return std::tuple(type.dtype, std::vector(type.shape.begin(), type.shape.end()), type.bounds);
+  });
+  module.def("set_pads", [](bool pads) { settings.padding = pads ? Padding::Seek : Padding::Drop; });
+  module.def("set_marks", [](int64_t digest) { settings.marks = digest; });
+  module.def("turn", [] { return counters.turns.load(); });
   module.def("device_count", [] { return static_cast<int>(device_count()); });
   define("raise_device_count", raise_device_count);
   define("check_device", check_device);

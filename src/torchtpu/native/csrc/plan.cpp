@@ -58,10 +58,13 @@ Plan::Plan(py::handle plan) {
   }
   const auto tensors = field<std::vector<int>>(plan, "outputs");
   const auto overwritten = field<std::vector<int>>(step, "overwritten_inputs");
-  for (py::handle type : step.attr("output_types")) {
+  sizes = field<std::vector<uint32_t>>(plan, "sizes");
+  is_padded = field<bool>(plan, "is_padded");
+  for (py::handle type : plan.attr("output_types")) {
     const auto shape = field<std::vector<int64_t>>(type, "shape");
     outputs.push_back({tensors[outputs.size()],
-                       {field<c10::ScalarType>(type, "dtype"), {shape.begin(), shape.end()}},
+                       {field<c10::ScalarType>(type, "dtype"), {shape.begin(), shape.end()},
+                        field<std::vector<int64_t>>(type, "bounds")},
                        overwritten[outputs.size()]});
   }
 }

@@ -55,6 +55,12 @@ struct Plan {
   std::vector<Geometry> created;
   std::vector<Output> outputs;
   std::vector<Return> returns;
+  // The true sizes of padded dimensions.
+  std::vector<uint32_t> sizes;
+  bool is_padded = false;
+
+  // In how many turns it was used. The tape's mutex guards these.
+  mutable uint64_t turns_used = 0, last_turn = 0;
 };
 
 }  // namespace torchtpu

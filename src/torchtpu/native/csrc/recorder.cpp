@@ -14,11 +14,15 @@
 namespace torchtpu {
 namespace {
 
-constexpr size_t kViewsPerGeneration = 4096, kPlansPerGeneration = 1024;
+constexpr size_t kViewsPerGeneration = 16384, kPlansPerGeneration = 1024;
+// Each size has its own padded plans, which are small, since they share their steps.
+constexpr size_t kPaddedPlansPerGeneration = 16384;
+constexpr uint64_t kTurnsOfSettledPlan = 16;
 
-// Both are guarded by the tape's mutex.
+// These are guarded by the tape's mutex.
 auto& view_cache = immortal<Cache<View>>(kViewsPerGeneration);
 auto& plan_cache = immortal<Cache<std::shared_ptr<const Plan>>>(kPlansPerGeneration);
+auto& padded_plan_cache = immortal<Cache<std::shared_ptr<const Plan>>>(kPaddedPlansPerGeneration);
 
 enum Tag : int64_t { kNone, kInt, kDouble, kBool, kComplex, kText, kList, kOperand, kOnDevice, kOnHost };
 
@@ -42,6 +46,13 @@ c10::Scalar read_number(const at::Tensor& tensor) {
 
 bool is_same_double(const c10::IValue& first, const c10::IValue& second) {
   return first.isDouble() && std::bit_cast<int64_t>(first.toDouble()) == std::bit_cast<int64_t>(second.toDouble());
+}
+
+Padding padding_policy() {
+  if (drops_padding || settings.check_finite) return Padding::Drop;
+  // Ranks must round alike in an optimizer step, whatever sizes each has seen.
+  const bool may_seek = (settings.mode != Mode::Debug || in_graph) && !tape.in_optimizer_step;
+  return std::min(settings.padding.load(), may_seek ? Padding::Seek : Padding::Keep);
 }
 
 // One call's arguments, sorted into device tensors, operands and the key for all the rest.
@@ -144,21 +155,25 @@ struct Operands {
         staged = tensor;
         return;
       }
+      if (cell.value && cell.value->is_replicated) padding = std::min(padding, Padding::Keep);
       Key geometry = view_key(*tensor, cell);
       views.push_back(view_cache.find(geometry));
       if (!views.back()) unseen.push_back(std::move(geometry));
       else key.add({views.back()->digest, first, tensor->storage_offset() - call.tensors[first]->storage_offset()});
     }
+    key.push_back(padding == Padding::Seek ? settings.marks.load() << 2 | 2 : static_cast<int64_t>(padding));
   }
 
   // eager/planner.py's `describe_view` reads these words.
   static Key view_key(const at::Tensor& tensor, const Cell& cell) {
     Key key;
     key.add({cell.value == nullptr, static_cast<int64_t>(cell.type.dtype), static_cast<int64_t>(tensor.scalar_type()),
-             tensor.is_conj(), tensor.is_neg(), tensor.storage_offset(), tensor.dim()});
+             tensor.is_conj(), tensor.is_neg(), tensor.storage_offset(), tensor.dim(),
+             static_cast<int64_t>(cell.type.shape.size())});
     key.add(tensor.sizes());
     key.add(tensor.strides());
     key.add(cell.type.shape);
+    key.add(cell.type.bounds);
     return key;
   }
 
@@ -168,6 +183,7 @@ struct Operands {
   c10::SmallVector<int, 8> aliases;
   std::vector<Key> unseen;
   const at::Tensor* staged = nullptr;
+  Padding padding = padding_policy();
 };
 
 void learn_views(const std::vector<Key>& unseen) {
@@ -198,13 +214,16 @@ void learn_plan(const c10::OperatorHandle& op, const torch::jit::Stack& stack, c
     PlanningScope scope;
     py::list views;
     for (size_t i = 0; i < accesses.size(); ++i) views.append(py::make_tuple(handle(accesses[i]), operands.aliases[i]));
-    plan = std::make_shared<Plan>(hook("make_plan")(
-        python_operator(op), python_arguments(op.schema(), stack), views,
-        std::vector<int>(call.operand_leaves.begin(), call.operand_leaves.end()), call.precision, call.check_finite));
+    const py::object made = hook("make_plan")(python_operator(op), python_arguments(op.schema(), stack), views,
+                                              std::vector<int>(call.operand_leaves.begin(), call.operand_leaves.end()),
+                                              call.precision, call.check_finite, static_cast<int>(operands.padding));
+    if (made.is_none()) return;  // The planner has changed an argument's padding.
+    plan = std::make_shared<Plan>(made);
   }
   lock.lock();
-  plan_cache.make_room();
-  plan_cache.insert(operands.key, std::move(plan));
+  auto& cache = plan->is_padded ? padded_plan_cache : plan_cache;
+  cache.make_room();
+  cache.insert(operands.key, std::move(plan));
 }
 
 void append_wide(Scalars& scalars, uint64_t number) {
@@ -214,6 +233,7 @@ void append_wide(Scalars& scalars, uint64_t number) {
 Scalars pack_scalars(const c10::OperatorHandle& op, const Plan& plan, const Call& call, const Operands& operands) {
   Scalars scalars;
   for (const View* view : operands.views) scalars.words.append(view->starts.begin(), view->starts.end());
+  scalars.words.append(plan.sizes.begin(), plan.sizes.end());
   for (size_t i = 0; i < plan.numbers.size(); ++i) {
     const auto [packed_as, lowest, highest] = plan.numbers[i];
     const double number = call.numbers[i].toDouble();
@@ -252,9 +272,10 @@ bool append_node(const std::shared_ptr<const Plan>& plan, Scalars&& scalars, con
   if (node.is_replicated) node.is_replicated = !tape.in_optimizer_step && !is_forward_pass(call);
   for (const Plan::Output& output : plan->outputs) {
     Cell& cell = *cells[output.tensor];
-    const ValuePtr& value = node.outputs.emplace_back(std::make_shared<Value>(cell.nbytes));
+    const size_t nbytes = output.type.bounds.empty() ? cell.nbytes : output.type.padded_nbytes();
+    const ValuePtr& value = node.outputs.emplace_back(std::make_shared<Value>(nbytes));
     value->is_replicated = node.is_replicated;
-    if (cell.value && settings.mode != Mode::Fused && cell.type == output.type) {
+    if (cell.value && settings.mode != Mode::Fused && !in_graph && cell.type == output.type) {
       node.replaced.emplace_back(cell.value, value);
     }
     cell.assign(value);
@@ -306,6 +327,13 @@ void resize_outputs(const Plan& plan, const Call& call) {
 
 }  // namespace
 
+void forget_unsettled_plans() {
+  std::lock_guard lock(tape.mutex);
+  const auto is_unsettled = [](const auto& plan) { return plan->turns_used < kTurnsOfSettledPlan; };
+  plan_cache.erase_if(is_unsettled);
+  padded_plan_cache.erase_if(is_unsettled);
+}
+
 void Recorder::describe(const c10::OperatorHandle& op) {
   PlanningScope scope;
   std::vector<Parameter> parameters;
@@ -335,6 +363,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
       continue;
     }
     const auto* found = plan_cache.find(operands.key);
+    if (!found) found = padded_plan_cache.find(operands.key);
     if (!found) {
       learn_plan(op, *stack, call, operands, lock);
       continue;
@@ -349,6 +378,9 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
       resize_outputs(*plan, call);
       continue;
     }
+
+    const uint64_t turn = counters.turns.load(std::memory_order_relaxed);
+    plan->turns_used += std::exchange(plan->last_turn, turn) != turn;
 
     c10::SmallVector<at::Tensor, 2> created;
     for (const auto& [dtype, sizes, strides] : plan->created) {

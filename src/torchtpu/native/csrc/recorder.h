@@ -25,4 +25,7 @@ class Recorder final : public c10::OperatorKernel {
   std::vector<Parameter> parameters_;
 };
 
+// Has ops planned again, except those that a steady loop keeps using as they are.
+void forget_unsettled_plans();
+
 }  // namespace torchtpu

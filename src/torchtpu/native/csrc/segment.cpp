@@ -61,7 +61,8 @@ py::tuple Segment::describe() const {
     calls.append(py::make_tuple(handle(node->plan->step), std::vector<int64_t>(first, word)));
   }
   return py::make_tuple(calls, std::vector<int>(live.begin(), live.end()),
-                        std::vector<int>(donatable.begin(), donatable.end()), tape.epoch());
+                        std::vector<int>(donatable.begin(), donatable.end()), tape.epoch(),
+                        std::ranges::all_of(nodes, &Node::in_graph));
 }
 
 }  // namespace torchtpu

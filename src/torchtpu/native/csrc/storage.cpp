@@ -1,6 +1,7 @@
 #include "storage.h"
 
 #include <c10/util/Exception.h>
+#include <c10/util/accumulate.h>
 
 #include <thread>
 
@@ -154,6 +155,14 @@ BufferType BufferType::of(const at::Tensor& dense) {
 BufferType BufferType::flat(c10::ScalarType dtype, int64_t length) {
   return length == 1 ? BufferType{dtype, {}} : BufferType{dtype, {length}};
 }
+
+std::vector<int64_t> BufferType::padded_shape() const {
+  std::vector<int64_t> lengths(shape.begin(), shape.end());
+  for (size_t i = 0; i < bounds.size(); ++i) lengths[i] = std::max(lengths[i], bounds[i]);
+  return lengths;
+}
+
+size_t BufferType::padded_nbytes() const { return c10::multiply_integers(padded_shape()) * c10::elementSize(dtype); }
 
 bool covers_storage(const at::Tensor& tensor) {
   return tensor.storage_offset() == 0 && tensor.nbytes() == cell_of(tensor).nbytes &&

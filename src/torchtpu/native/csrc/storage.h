@@ -14,8 +14,13 @@ namespace torchtpu {
 struct BufferType {
   c10::ScalarType dtype = c10::ScalarType::Byte;
   c10::SmallVector<int64_t, 5> shape;
+  // Empty unless the array is padded. Then each dimension's padded length, or 0 where it is exact.
+  std::vector<int64_t> bounds;
 
   bool operator==(const BufferType&) const = default;
+
+  std::vector<int64_t> padded_shape() const;
+  size_t padded_nbytes() const;
 
   static BufferType of(const at::Tensor& dense);
   static BufferType flat(c10::ScalarType dtype, int64_t length);
@@ -39,6 +44,8 @@ struct Value {
   std::atomic<int> cells = 0, readers = 0;
   // It comes from reduced gradients, so every rank must round it alike.
   bool is_replicated = false;
+  // It came from the host, so it can go back there without a wait.
+  bool is_upload = false;
 
   // The launcher's scratch space for numbering a segment.
   uint64_t segment = 0;

@@ -18,6 +18,9 @@ bool Tape::finish_node() {
   const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
   node.follows_backward = std::exchange(in_backward_, in_backward) && !in_backward;
   if (in_backward) has_gradients = true;
+  if (node.follows_backward) ++counters.turns;
+  node.in_graph = in_graph;
+  if (in_graph && !node.plan->runs_alone) return false;
   // Fusion changes rounding, and ranks that diverge fuse differently.
   const bool must_round_alike = node.is_replicated && !in_backward;
   const bool runs_alone = settings.mode != Mode::Fused || node.plan->runs_alone || must_round_alike;

@@ -11,6 +11,9 @@ namespace torchtpu {
 
 enum class Mode { Debug, Strict, Fused };
 
+// What an op does about padding; see eager/padded.py.
+enum class Padding { Drop, Keep, Seek };
+
 struct Settings {
   std::atomic<Mode> mode = Mode::Strict;
   std::atomic<bool> check_finite = false;
@@ -18,11 +21,21 @@ struct Settings {
   std::atomic<int> precision = -1;
   // After a backward pass, the host waits if it has launched more than this without waiting.
   std::atomic<size_t> most_bytes_ahead = SIZE_MAX;
+  std::atomic<Padding> padding = Padding::Seek;
+  // A digest of the sizes that are marked as dynamic, on which plans depend.
+  std::atomic<int64_t> marks = 0;
 };
 inline Settings settings;
 
+// The ops of a compiled graph, which become one program.
+inline thread_local bool in_graph = false;
+// The result must have its exact shape.
+inline thread_local bool drops_padding = false;
+
 struct Counters {
   std::atomic<int64_t> ops, launches, syncs;
+  // Rises at least once in an iteration of most loops: at reads, backward passes and steps.
+  std::atomic<uint64_t> turns;
 };
 inline Counters counters;
 
@@ -40,7 +53,7 @@ struct Node {
   std::vector<std::pair<ValuePtr, ValuePtr>> replaced;
   Scalars scalars;
   uint64_t context = 0;
-  bool follows_backward = false, is_replicated = false;
+  bool follows_backward = false, is_replicated = false, in_graph = false;
 };
 
 // Never call Python or take the GIL while holding `mutex`. It also guards every cell.

@@ -1,0 +1,77 @@
+"""OpInfo's samples with every dimension padded, and with NaN in the padding."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from sweeps import exceptions, operators
+from sweeps.cases import Case, NotApplicable, on_cpu
+from sweeps.compare import assert_agree, copied, doubled, tensors_in
+from torchtpu.eager import padded
+from torchtpu.eager.repadding import repad
+from torchtpu.graph.interpreter import ResizeNeeded
+from torchtpu.native import core
+from torchtpu.ops.table import Unsupported
+
+_CHECKS = ("float32", "int64", "bool", "gradient", "out", "in-place")
+
+
+def cases():
+    for suite, info in operators.entries():
+        for case in operators.cases_of(suite, info, compare) if suite == "ops" else ():
+            if case.check in _CHECKS and not exceptions.known_failure(case.entry, case.check):
+                yield Case("padded", case.entry, case.check, case.trials)
+
+
+def pad_everywhere(tensors):
+    """Bounds differ from one tensor to the next, so that ops have to reconcile them."""
+    for number, tensor in enumerate(t for t in tensors if not t.is_cpu):
+        repad(tensor, {dim: size + 1 + number % 2 for dim, size in enumerate(tensor.shape)})
+
+
+@contextlib.contextmanager
+def poisoned():
+    """Gives the ops that had padded plans. Raises if one broke and so ran at exact shapes."""
+    planned, faults = [], []
+
+    def plan(signature, *rest, original=padded.plan):
+        try:
+            found = original(signature, *rest)
+        except Exception as error:
+            is_meant = isinstance(error, Unsupported | ResizeNeeded | padded.Repadded)
+            if not is_meant or isinstance(error.__cause__, TypeError | ValueError | AssertionError):
+                faults.append(f"{signature.rule.variant}: {error!r}")
+            raise
+        planned.extend([signature.rule.op] if found else [])
+        return found
+
+    with torch.tpu.set_dynamic_shapes(True), mock.patch.multiple(padded, poisons=True, plan=plan):
+        core().forget_unsettled_plans()
+        yield planned
+    assert not faults, faults
+
+
+def compare(info, call, function):
+    """Random numbers are compared with the device's own, at exact shapes."""
+    expected = on_cpu(function, *copied(call, "cpu"))
+    if operators.drew_numbers(function, call):
+        torch.manual_seed(0)
+        expected = tree_map_only(
+            torch.Tensor, torch.Tensor.cpu, function(*operators.on_device(info, call))
+        )
+    arguments = operators.on_device(info, call)
+    with poisoned() as planned:
+        pad_everywhere(tensors_in(arguments))
+        planned.clear()
+        torch.manual_seed(0)
+        actual = function(*arguments)
+    assert_agree(
+        actual,
+        expected,
+        values=info.name not in exceptions.UNINITIALIZED,
+        exact_run=lambda: function(*doubled(call)),
+    )
+    if not planned:
+        raise NotApplicable  # It has no rule, or nothing to pad.
