@@ -80,7 +80,7 @@ def on_device(info, call):
 def _compare(info, call, function):
     """`function(args, kwargs)` must give the same on both devices."""
     expected = on_cpu(function, *copied(call, "cpu"))
-    is_random = drew_numbers(function, call)
+    is_random = _drew_numbers(function, call)
     actual = function(*on_device(info, call))
     assert_agree(
         actual,
@@ -90,7 +90,7 @@ def _compare(info, call, function):
     )
 
 
-def drew_numbers(function, call):
+def _drew_numbers(function, call):
     """The databases reseed around random ops, so only the dispatcher sees that they draw."""
     with _RandomnessDetector() as detector:
         function(*copied(call, "cpu"))

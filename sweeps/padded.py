@@ -54,24 +54,20 @@ def poisoned():
 
 
 def compare(info, call, function):
-    """Random numbers are compared with the device's own, at exact shapes."""
+    """The device at exact shapes is the second oracle, for random numbers, ties and rounding."""
     expected = on_cpu(function, *copied(call, "cpu"))
-    if operators.drew_numbers(function, call):
-        torch.manual_seed(0)
-        expected = tree_map_only(
-            torch.Tensor, torch.Tensor.cpu, function(*operators.on_device(info, call))
-        )
     arguments = operators.on_device(info, call)
     with poisoned() as planned:
         pad_everywhere(tensors_in(arguments))
         planned.clear()
         torch.manual_seed(0)
         actual = function(*arguments)
-    assert_agree(
-        actual,
-        expected,
-        values=info.name not in exceptions.UNINITIALIZED,
-        exact_run=lambda: function(*doubled(call)),
-    )
+    values = info.name not in exceptions.UNINITIALIZED
+    try:
+        assert_agree(actual, expected, values=values, exact_run=lambda: function(*doubled(call)))
+    except AssertionError:
+        torch.manual_seed(0)
+        exact = function(*operators.on_device(info, call))
+        assert_agree(actual, tree_map_only(torch.Tensor, torch.Tensor.cpu, exact), values=values)
     if not planned:
         raise NotApplicable  # It has no rule, or nothing to pad.

@@ -120,6 +120,11 @@ def test_an_index_into_the_padding_is_out_of_range(position):
         x[:, torch.tensor([position]).to("tpu")].cpu()
 
 
+def test_an_index_on_the_host_counts_from_the_true_end():
+    x = torch.randn(7, 3)
+    assert_same(torch.ops.aten.index(marked(x, 0), [torch.tensor(-1)]), x[-1])
+
+
 def test_sizes_that_differ_within_one_bucket_do_not_broadcast():
     with pytest.raises(RuntimeError, match=r"size|broadcast"):
         marked(torch.ones(2, 7)) + marked(torch.ones(2, 8))
@@ -234,6 +239,16 @@ def test_a_compiled_graph_keeps_within_dynamos_bounds():
     x = torch.ones(2, 70).to("tpu")
     torch._dynamo.mark_dynamic(x, 1, min=2, max=80)
     assert bounds(double(x)) == [0, 80]
+
+
+def test_a_marked_input_gives_a_compiled_graph_one_program_up_to_its_max():
+    ramp = torch.compile(lambda x: (x * torch.arange(x.shape[1], device=x.device)).mean(1))
+
+    def check(size):
+        x = torch.randn(3, size)
+        assert_same(ramp(marked(x, max=200)), (x * torch.arange(size)).mean(1), **CLOSE)
+
+    assert [compiles_of(check, size) for size in (9, 40, 100, 200)][1:] == [0, 0, 0]
 
 
 def test_a_compiled_graph_writes_its_padded_input():

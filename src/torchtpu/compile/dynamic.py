@@ -78,7 +78,10 @@ class PaddedGraph:
         if not has_dynamic_shapes() or self._are_usual(tuple(values.values())):
             return self._exact(*inputs)
         sizes = {expression: int(expression.xreplace(values)) for expression in self._expressions}
-        buckets = {symbol: bucket(size, symbol in self._batches) for symbol, size in values.items()}
+        buckets = {
+            symbol: marks.bound_for(size) or bucket(size, symbol in self._batches)
+            for symbol, size in values.items()
+        }
         bounds = {e: self._bound(e, size, buckets) for e, size in sizes.items()}
         for position, dims in self._dynamic_dims.items():
             if not isinstance(inputs[position], torch.nn.Parameter):

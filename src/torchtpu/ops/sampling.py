@@ -144,7 +144,8 @@ def dropout(x: Array, p: Scalar, train: bool | None) -> tuple[Array, Array]:
 
 @lowering(aten.native_dropout_backward, operands=["scale"])
 def dropout_backward(grad: Array, kept: Array, scale: Scalar) -> Array:
-    return widen(grad) * kept * cast(scale, widen(grad).dtype)
+    dtype = math_dtype(context.result_dtype())
+    return cast(grad, dtype) * kept * cast(scale, dtype)
 
 
 def _whole_numbers(dtype: DType) -> tuple[int, int, int]:

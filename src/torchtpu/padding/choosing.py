@@ -20,6 +20,8 @@ from torchtpu.padding.windows import Cut, Window
 # From a name for a size that nothing else decides, the size, and whether it is a batch's, to the
 # bound that it should have, or 0.
 Wish = Callable[[Hashable, int, bool], int]
+# Starts are int32, with their padding too.
+_LONGEST_AXIS = 2**30
 
 
 @dataclasses.dataclass
@@ -41,6 +43,8 @@ class Choice(NamedTuple):
 
 def choose(form: Form, arguments: Sequence[Argument], wish: Wish) -> Choice | None:
     """None when nothing is padded."""
+    if not form.indexings.keys() <= {id(argument.meta) for argument in arguments}:
+        raise Unsupported("an index is on the host")
     windows = [_window(argument, number, wish) for number, argument in enumerate(arguments)]
     found = [_dims_in_buffer(a.access, w) for a, w in zip(arguments, windows, strict=True)]
     labels = [_labels(form, argument.meta) for argument in arguments]
@@ -80,6 +84,8 @@ def _window(argument: Argument, number: int, wish: Wish) -> Window | None:
     is_plain = access.view.dtype == access.buffer.dtype and not (access.is_conj or access.is_neg)
     if access.box is None or not is_plain:
         raise Unsupported("a view is not a plain slice of its storage")
+    if any(axis.length > _LONGEST_AXIS for axis in access.box):
+        raise Unsupported("its storage is too large")
     if argument.is_written and (access.view.is_expanded or any(a.step > 1 for a in access.box)):
         raise Unsupported("it writes through a view that has gaps or repeats")
     pairs = zip(access.buffer.shape, argument.bounds, strict=True)
