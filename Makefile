@@ -1,8 +1,9 @@
 PYTHON ?= python3
+NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint sweep sweep-tpu sweep-padded sweep-models bench bench-distributed bench-experts bench-shapes
+.PHONY: install demo test test-versions lint sweep sweep-tpu sweep-padded sweep-models bench bench-distributed bench-experts bench-shapes
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -20,6 +21,15 @@ demo: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The newest torch and jax, then the oldest torch, which supports one device.
+test-versions:
+	$(NEWER_PYTHON) -m venv build/newest
+	build/newest/bin/pip install --upgrade torch jax timm --editable ".[dev]"
+	build/newest/bin/pytest --numprocesses 2 --dist loadfile
+	$(PYTHON) -m venv build/oldest
+	build/oldest/bin/pip install torch==2.11.0 --editable ".[dev]"
+	build/oldest/bin/pytest --numprocesses 2 --dist loadfile --ignore-glob "*distributed*" --ignore-glob "*parallel*"
 
 lint: install
 	$(BIN)/ruff check .

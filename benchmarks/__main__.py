@@ -2,17 +2,14 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 from benchmarks import report, workloads
+from benchmarks.processes import ROOT, run
 
-ROOT = Path(__file__).parent.parent
 RIVALS = {"torch-xla": ["torch_xla==2.9.0"], "torchax": ["torchax==0.0.13", "jax", "flax"]}
-_SECONDS_ALLOWED = 300
 # Large blocks then go back to the system when freed, so that resident memory follows tensors.
 _EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -27,29 +24,6 @@ def python_for(contender):
         subprocess.run([folder / "bin" / "pip", "install", *packages], check=True)
         (folder / "installed").touch()
     return folder / "bin" / "python"
-
-
-def run(module, *arguments, python=sys.executable, cache=None, **variables):
-    """Each measurement has a process of its own, and empty caches unless it is given one."""
-    print(module, *arguments, end=": ", flush=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        caches = dict.fromkeys(("TORCH_TPU_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), cache or scratch)
-        try:
-            finished = subprocess.run(
-                [python, "-m", f"benchmarks.{module}", *map(str, arguments)],
-                env=os.environ | caches | {"PJRT_DEVICE": "CPU"} | variables,
-                cwd=ROOT,
-                capture_output=True,
-                text=True,
-                timeout=_SECONDS_ALLOWED,
-                check=True,
-            )
-        except subprocess.SubprocessError as error:
-            print("failed:", *str(error.stderr or error).strip().splitlines()[-1:], flush=True)
-            return None
-    result = json.loads(finished.stdout.splitlines()[-1])
-    print(f"{result['step'] * 1e3:.2f} ms" if isinstance(result, dict) else result, flush=True)
-    return result
 
 
 def measure_steps(workload):

@@ -103,7 +103,8 @@ def new_scalars(mode):
 
 
 def new_shapes():
-    """Resident bytes after 2,500 and 5,000 shapes."""
+    """Resident bytes after 2,500 and 5,000 shapes, each with a program of its own."""
+    torch.tpu.set_dynamic_shapes(False)
     return _resident_at_halves(5000, lambda i: (torch.ones(i + 2).to("tpu") * 2).cpu())
 
 

@@ -1,0 +1,172 @@
+"""python -m benchmarks.shapes: what padding and a precompiled cache save. Writes docs/shapes.md."""
+
+import copy
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+import torchtpu  # noqa: F401
+from benchmarks import report
+from benchmarks.processes import ROOT, run
+from torchtpu.padding.buckets import bucket
+
+GENERATORS = {
+    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "distilgpt2": "distilbert/distilgpt2",
+}
+BERT = "distilbert/distilbert-base-uncased"
+TOKENS, STEPS = 256, 200
+# A bucket's programs are compiled over its first tokens, and fused when they have recurred.
+TOKENS_OF_ENTRY = 5
+FIXED = ("mlp", "small-blocks", "forward", "gpt")
+
+
+class _CompilesByToken:
+    def __init__(self):
+        self.totals = []
+
+    def put(self, _):
+        self.totals.append(torch.tpu.stats().compiles)
+
+    def end(self):
+        pass
+
+
+def generation(name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompt = transformers.AutoTokenizer.from_pretrained(name)("The history of", return_tensors="pt")
+    options = {"max_new_tokens": TOKENS, "min_new_tokens": TOKENS, "do_sample": False}
+    expected = model.generate(**prompt, **options)
+    model.to("tpu"), torch.tpu.synchronize()
+    start, counter = time.perf_counter(), _CompilesByToken()
+    tokens = model.generate(**prompt.to("tpu"), streamer=counter, **options).cpu()
+    seconds, first = time.perf_counter() - start, prompt.input_ids.shape[1]
+    assert torch.equal(tokens, expected)
+    elsewhere = sum(
+        counter.totals[token] - counter.totals[token - 1]
+        for token in range(9, TOKENS + 1)
+        if bucket(first + token) == bucket(first + token - TOKENS_OF_ENTRY)
+    )
+    return {"seconds": seconds, "compiles": counter.totals[-1], "elsewhere": elsewhere}
+
+
+def _batch(count, length):
+    lengths = torch.tensor([length, *(random.randint(2, length) for _ in range(count - 1))])
+    mask = (torch.arange(length) < lengths[:, None]).long()
+    return transformers.BatchEncoding(
+        {"input_ids": torch.randint(1000, 2000, mask.shape) * mask, "attention_mask": mask}
+    )
+
+
+def _compiles_in(work):
+    before = torch.tpu.stats().compiles
+    work()
+    return torch.tpu.stats().compiles - before
+
+
+@torch.no_grad()
+def compiled_lengths():
+    """How many of the calls compiled anything."""
+    original = transformers.AutoModel.from_pretrained(BERT)
+    model = torch.compile(copy.deepcopy(original).to("tpu"))
+
+    def call():
+        batch = _batch(1, random.randint(8, 512))
+        expected = original(**batch).last_hidden_state
+        actual = model(**batch.to("tpu")).last_hidden_state.cpu()
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+
+    return sum(_compiles_in(call) > 0 for _ in range(100))
+
+
+def fine_tuning(mode):
+    """Compiles in each half."""
+    sizes = {"vocab_size": 2000, "dim": 128, "hidden_dim": 512, "n_heads": 4, "n_layers": 2}
+    no_dropout = dict.fromkeys(("dropout", "attention_dropout", "seq_classif_dropout"), 0)
+    config = transformers.DistilBertConfig(**sizes, **no_dropout)
+    original = transformers.DistilBertForSequenceClassification(config)
+    models = original, copy.deepcopy(original).to("tpu")
+    optimizers = [torch.optim.AdamW(model.parameters(), 5e-5) for model in models]
+    torch.tpu.set_eager_mode(mode)
+
+    def half():
+        for _ in range(STEPS // 2):
+            batch, labels, losses = _batch(8, random.randint(8, 128)), torch.randint(2, (8,)), []
+            for model, optimizer in zip(models, optimizers, strict=True):
+                loss = model(**batch.to(model.device), labels=labels.to(model.device)).loss
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                losses.append(loss.item())
+            torch.testing.assert_close(*losses, rtol=1e-3, atol=1e-3)
+
+    return [_compiles_in(half) for _ in range(2)]
+
+
+def first_step():
+    from benchmarks import measure
+
+    seconds, _ = measure.timed(measure.build("strict", "gpt"))
+    return {"seconds": seconds, "compiles": torch.tpu.stats().compiles}
+
+
+def _precompiled():
+    """The first step with an empty cache, and in a new folder that has imported that cache."""
+    with tempfile.TemporaryDirectory() as old, tempfile.TemporaryDirectory() as new:
+        cold = run("shapes", "first_step", cache=old)
+        for folder, action in ((old, "export"), (new, "import")):
+            command = [Path(sys.executable).with_name("torchtpu"), "cache", action, f"{old}/file"]
+            subprocess.run(["env", f"TORCH_TPU_CACHE_DIR={folder}", *command], check=True)
+        return cold, run("shapes", "first_step", cache=new)
+
+
+def _rows():
+    def both(*arguments):
+        return [run(*arguments, timeout=1800, TORCH_TPU_DYNAMIC_SHAPES=on) for on in "10"]
+
+    for label, name in GENERATORS.items():
+        on, off = both("shapes", "generation", name)
+        what = f"{label}, {TOKENS} tokens"
+        times = (
+            f"{off['seconds'] / on['seconds']:.1f} ({on['seconds']:.1f} s, {off['seconds']:.0f} s)"
+        )
+        yield f"{what}: speed with padding over without", times, "at least 5"
+        yield f"{what}: compiles with, and without", f"{on['compiles']}, {off['compiles']}", ""
+        yield f"{what}: compiles after the 8th, not on entering a bucket", on["elsewhere"], "0"
+    calls = run("shapes", "compiled_lengths", timeout=1800)
+    yield "Compiled DistilBERT, 100 lengths from 8 to 512: calls that compile", calls, "at most 8"
+    for mode in ("strict", "fused"):
+        first, second = run("shapes", "fine_tuning", mode)
+        what = f"Fine-tuning in {mode.title()}: compiles in the second half of {STEPS} steps"
+        yield what, f"{second} ({first} in the first)", "0"
+    for mode in ("strict", "fused"):
+        pairs = [both("measure", mode, workload) for workload in FIXED]
+        ratio = statistics.geometric_mean(on["step"] / off["step"] for on, off in pairs)
+        yield f"Fixed shapes in {mode.title()}: time with padding on over off", f"{ratio:.2f}", "1"
+    cold, warm = _precompiled()
+    ratio = cold["seconds"] / warm["seconds"]
+    yield "First step: speed with an imported cache over none", f"{ratio:.1f}", "at least 3"
+    yield "First step: compiles with an imported cache", warm["compiles"], "0"
+
+
+def main():
+    rows = [[what, str(measured), target] for what, measured, target in _rows()]
+    heading = f"Measured on {report.describe_machine()}, with XLA's CPU client.\n\n"
+    report.fill(
+        ROOT / "docs" / "shapes.md", heading + report.table(["", "Measured", "Target"], rows)
+    )
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    random.seed(0), torch.manual_seed(0)
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
+elif __name__ == "__main__":
+    main()
