@@ -1,6 +1,7 @@
 """Runs cases in forked workers, so that a crash or a hang costs one case."""
 
 import collections
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import time
@@ -26,14 +27,17 @@ class _Worker:
         self.process.start()
         theirs.close()
 
-    def start(self, index):
-        self.index, self.deadline = index, time.monotonic() + _SECONDS_PER_CASE
-        self.connection.send(index)
+    def start(self, indices):
+        self.index, *self.later = indices
+        self.deadline = time.monotonic() + _SECONDS_PER_CASE
+        self.connection.send(self.index)
 
 
 def run_all(cases, jobs, run=run_case):
     """Yield each case's outcome as it finishes."""
-    waiting = collections.deque(range(len(cases)))
+    # An entry's cases share most of their programs, so one worker takes them all.
+    by_entry = itertools.groupby(range(len(cases)), lambda index: cases[index].entry)
+    waiting = collections.deque(list(indices) for _, indices in by_entry)
     idle, busy = [], []
     while waiting or busy:
         while waiting and len(busy) < jobs:
@@ -54,6 +58,8 @@ def run_all(cases, jobs, run=run_case):
                 case = cases[worker.index]
                 message = f"the worker died or hung (exit code {worker.process.exitcode})"
                 outcome = Outcome(case.suite, case.entry, case.check, "fail", message=message)
+            if worker.later:
+                waiting.appendleft(worker.later)
             yield outcome
     for worker in idle:
         worker.process.kill()

@@ -11,6 +11,7 @@ os.environ["TORCH_TPU_CACHE_DIR"] = _programs = tempfile.mkdtemp(prefix="torchtp
 import pytest
 import torch
 
+from torchtpu.eager import varying
 from torchtpu.runtime import offline, tpu_host
 
 
@@ -47,6 +48,7 @@ def _skip_on_reaching_a_missing_tpu_compiler(monkeypatch):
 def _fresh_start():
     torch.manual_seed(0)
     torch.tpu.reset_stats()
+    varying._sites.clear()  # A line of a library would seem to vary, over tests of several sizes.
     yield
     if torch.tpu.is_initialized():
         torch.tpu.synchronize()  # An error that a test left on the device is that test's.

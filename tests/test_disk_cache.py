@@ -82,8 +82,8 @@ def test_the_cache_is_private(folder, run):
 @pytest.mark.parametrize("ingredient", ["torchtpu", "torch", "jax", "runtime", "hardware", "flags"])
 def test_a_new_version_of_anything_gets_no_stale_program(ingredient, folder, run, monkeypatch):
     run()
-    assert ingredient in disk_cache._toolchain()
-    monkeypatch.setitem(disk_cache._toolchain(), ingredient, "newer")
+    assert ingredient in disk_cache.toolchain()
+    monkeypatch.setitem(disk_cache.toolchain(), ingredient, "newer")
     assert run() == (1, 0)
 
 

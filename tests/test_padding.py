@@ -92,6 +92,11 @@ def test_one_program_gives_exact_results_and_gradients_at_every_size(name):
     assert counts[-2:] == [0, 0] or name == "stepped"
 
 
+def test_bfloat16_products_sum_over_a_padded_dimension(mode):
+    x, y = torch.randn(30, 10).bfloat16(), torch.randn(30, 128).bfloat16()
+    assert_same(marked(x, 0, 32).T @ marked(y, 0, 32), x.T @ y)
+
+
 @pytest.mark.parametrize(
     "draw",
     [

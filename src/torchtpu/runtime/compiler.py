@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from torchtpu.runtime import client
 from torchtpu.runtime.statistics import totals
@@ -15,6 +16,8 @@ _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # The CPU's older emitters start faster. The newer ones compile identical kernels only once.
 _SMALL_CPU_PROGRAM_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 _SMALL_PROGRAM_EQUATIONS = 40
+# In jaxlib 0.10, this pass can give a bfloat16 product a form that the CPU cannot run.
+_BFLOAT16_CPU_PROGRAM_OPTIONS = {"xla_disable_hlo_passes": "reshape-mover"}
 
 
 def lower(
@@ -31,10 +34,17 @@ def lower(
         jitted = jax.jit(function, donate_argnums=donated, keep_unused=True, **placement)
         traced = jitted.trace(*arguments)
         lowered = traced.lower()
-    if device.platform != "cpu":
-        return lowered, _OPTIONS
-    is_small = len(traced.jaxpr.eqns) <= _SMALL_PROGRAM_EQUATIONS
-    return lowered, _OPTIONS | _CPU_OPTIONS | (_SMALL_CPU_PROGRAM_OPTIONS if is_small else {})
+    return lowered, _OPTIONS | (_cpu_options(traced.jaxpr.eqns) if device.platform == "cpu" else {})
+
+
+def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
+    options: dict[str, Any] = dict(_CPU_OPTIONS)
+    if len(equations) <= _SMALL_PROGRAM_EQUATIONS:
+        options |= _SMALL_CPU_PROGRAM_OPTIONS
+    types = (operand.aval for equation in equations for operand in equation.invars)
+    if any(getattr(type_, "dtype", "") is np.dtype(jax.dtypes.bfloat16) for type_ in types):
+        options |= _BFLOAT16_CPU_PROGRAM_OPTIONS
+    return options
 
 
 def compile_function(
