@@ -3,9 +3,11 @@
 import argparse
 import dataclasses
 import functools
+import gc
 import json
 import logging
 import os
+import random
 import re
 import time
 from pathlib import Path
@@ -47,12 +49,15 @@ def main():
     done = {(item["entry"], item["check"]) for item in earlier if item["status"] != "fail"}
     if not options.resume:
         log.write_text("")
+    # In a seeded order, so that a run which is stopped early is a fair sample.
+    order = random.Random(0).sample(sorted(ARCHITECTURES.items()), len(ARCHITECTURES))
     cases = [
         Case(family, name, mode, functools.partial(list, [functools.partial(check, name, mode)]))
-        for name, (family, _) in ARCHITECTURES.items()
+        for name, (family, _) in order
         for mode in options.modes
         if re.fullmatch(options.entries, name) and (name, mode) not in done
     ]
+    gc.freeze()
     start = time.monotonic()
     for count, outcome in enumerate(run_all(cases, options.jobs, lambda c: run_case(c, 1)), 1):
         name, mode = outcome.entry, outcome.check

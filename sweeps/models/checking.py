@@ -4,7 +4,7 @@ import copy
 import functools
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sweeps.cases import NotApplicable, on_cpu
 from sweeps.compare import copied
@@ -18,27 +18,34 @@ _NEW_TOKENS = 3
 
 
 def check(name, mode):
-    model, inputs = build(name)
-    expected, tokens = _expected(name)
-    model, inputs = copy.deepcopy(model).to("tpu"), copied(inputs, "tpu")
+    _, tokens = _expected(name)
+
+    def check_step():
+        model, inputs = _on_device(name)
+        _assert_as_on_cpu(name, _step(model, model, inputs))
+
     with torch.tpu.set_eager_mode("fused" if mode == "fused" else "strict"):
         if mode == "compiled":
-            return _check_compiled(name, model, inputs)
-        _assert_close(_step(model, model, inputs), expected)
+            return _check_compiled(name, *_on_device(name))
+        check_step()
         if mode == "fused":  # A segment is fused once it has recurred.
-            _assert_close(_step(model, model, inputs), expected)
+            check_step()
             torch.tpu.wait_for_compiles()
-            _assert_close(_step(model, model, inputs), expected)
+            check_step()
         if tokens:
-            _assert_same_tokens(_generate(model, inputs), tokens)
+            _assert_same_tokens(_generate(*_on_device(name)), tokens)
     return None
+
+
+def _on_device(name):
+    model, inputs = build(name)
+    return copy.deepcopy(model).to("tpu"), copied(inputs, "tpu")
 
 
 def _check_compiled(name, model, inputs):
     def run(model, inputs, backend):
         torch.compiler.reset()
-        expected, _ = _expected(name)
-        _assert_close(_step(model, torch.compile(model, backend=backend), inputs), expected)
+        _assert_as_on_cpu(name, _step(model, torch.compile(model, backend=backend), inputs))
         if tokens := _expected_with_static_cache(name):
             # The automatic path, which compiles the decoding step on tpu.
             _assert_same_tokens(_generate(model, inputs, cache_implementation="static"), tokens)
@@ -79,7 +86,7 @@ def _step(model, forward, inputs):
     }
     first = next(output for output in outputs.values() if output.requires_grad)
     weights = torch.randn(first.shape, generator=torch.Generator().manual_seed(0))
-    first.backward(weights.to(first.device))
+    first.backward(weights.to(first))
     gradients = {f"gradient {n}": p.grad for n, p in model.named_parameters() if p.grad is not None}
     return {key: value.detach().cpu() for key, value in (outputs | gradients).items()}
 
@@ -94,6 +101,26 @@ def _generate(model, inputs, **options):
 
 def _assert_same_tokens(actual, expected):
     assert actual == expected, f"generated {actual}, expected {expected}"
+
+
+def _assert_as_on_cpu(name, actual):
+    """The CPU's own rounding can put it on the wrong side of a ReLU or a maximum."""
+    try:
+        _assert_close(actual, _expected(name)[0])
+    except AssertionError as mismatch:
+        try:
+            _assert_close(actual, _expected_in_float64(name))
+        except (AssertionError, RuntimeError):  # Not every model runs in float64.
+            raise mismatch from None
+
+
+def _expected_in_float64(name):
+    def converted(tensors, old, new):
+        return tree_map_only(torch.Tensor, lambda x: x.to(new) if x.dtype == old else x, tensors)
+
+    model, inputs = copy.deepcopy(build(name))
+    results = _step(model.double(), model, converted(inputs, torch.float32, torch.float64))
+    return converted(results, torch.float64, torch.float32)
 
 
 def _assert_close(actual, expected):
