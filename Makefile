@@ -22,10 +22,11 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The newest torch and jax, then the oldest torch, which supports one device.
+# The newest torch and jax, even above our ceiling, then the oldest torch, which supports one device.
 test-versions:
 	$(NEWER_PYTHON) -m venv build/newest
-	build/newest/bin/pip install --upgrade torch jax timm --editable ".[dev]"
+	build/newest/bin/pip install --upgrade torch timm --editable ".[dev]"
+	build/newest/bin/pip install --upgrade jax
 	build/newest/bin/pytest --numprocesses 2 --dist loadfile
 	$(PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install torch==2.11.0 --editable ".[dev]"

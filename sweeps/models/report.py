@@ -1,6 +1,7 @@
 """python -m sweeps.models.report: rewrite the measured block of docs/compatibility.md."""
 
 import importlib.metadata
+import json
 import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
@@ -11,12 +12,13 @@ from sweeps.models.building import ARCHITECTURES
 from sweeps.report import load
 
 _PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
+_LOG = Path("build/models/outcomes.jsonl")
 _TARGETS = {"strict": "99%", "fused": "99%", "compiled": "97%"}
 
 
 def share(outcomes):
     passed = sum(outcome.is_correct for outcome in outcomes)
-    return f"{passed} of {len(outcomes)} ({passed / len(outcomes):.1%})"
+    return f"{passed} of {len(outcomes)} ({passed / len(outcomes):.1%})" if outcomes else ""
 
 
 def summary(outcomes):
@@ -64,16 +66,25 @@ def common_tests():
     return "\n".join([heading, "".join(failed)]) if failed else heading
 
 
+def left_out(outcomes):
+    logged = {(row["entry"], row["check"]) for row in map(json.loads, _LOG.open())}
+    unshrunk = sorted({*ARCHITECTURES} - {outcome.entry for outcome in outcomes})
+    shrunk = {*ARCHITECTURES} - {*unshrunk}
+    missed = {mode: sum((name, mode) not in logged for name in shrunk) for mode in _TARGETS}
+    lines = [f"{mode.title()} was not run on {n} of them." for mode, n in missed.items() if n]
+    lines.append(f"These could not be shrunk, and were not tried: {', '.join(unshrunk)}.")
+    return textwrap.fill(" ".join([f"{len(shrunk)} architectures were built.", *lines]), 100)
+
+
 def main():
-    outcomes = load("build/models/outcomes.jsonl")
+    outcomes = load(_LOG)
     versions = (f"{name} {importlib.metadata.version(name)}" for name in ("transformers", "torch"))
-    untried = sorted({*ARCHITECTURES} - {outcome.entry for outcome in outcomes})
     parts = [
         f"Measured with {' and '.join(versions)}, on XLA's CPU client.\n",
         summary(outcomes),
         exceptions(outcomes),
         common_tests(),
-        textwrap.fill(f"These could not be shrunk, and were not tried: {', '.join(untried)}.", 100),
+        left_out(outcomes),
     ]
     fill(_PAGE, "\n".join(parts) + "\n")
 

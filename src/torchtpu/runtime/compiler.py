@@ -7,13 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from torchtpu.runtime import client
+from torchtpu.runtime import client, jax_internals
 from torchtpu.runtime.statistics import totals
 
 # Otherwise XLA drops a rounding to bfloat16 that the program asked for.
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
-# The CPU's older emitters start faster. The newer ones compile identical kernels only once.
+# The CPU's older emitters, which later jaxlibs lack, start faster. The newer ones compile identical
+# kernels only once.
 _SMALL_CPU_PROGRAM_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 _SMALL_PROGRAM_EQUATIONS = 40
 # In jaxlib 0.10, this pass can give a bfloat16 product a form that the CPU cannot run.
@@ -28,7 +29,7 @@ def lower(
 ) -> tuple[jax.stages.Lowered, dict[str, Any]]:
     """The program, and the options to compile it with."""
     placement: dict[str, Any] = dict.fromkeys(
-        ("in_shardings", "out_shardings"), jax.sharding.SingleDeviceSharding(device)
+        ("in_shardings", "out_shardings"), jax.sharding.make_single_device_sharding(device)
     )
     with client.pinned_settings(), jax.default_device(device):
         jitted = jax.jit(function, donate_argnums=donated, keep_unused=True, **placement)
@@ -39,7 +40,7 @@ def lower(
 
 def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
     options: dict[str, Any] = dict(_CPU_OPTIONS)
-    if len(equations) <= _SMALL_PROGRAM_EQUATIONS:
+    if len(equations) <= _SMALL_PROGRAM_EQUATIONS and jax_internals.IS_JAX_0_10:
         options |= _SMALL_CPU_PROGRAM_OPTIONS
     types = (operand.aval for equation in equations for operand in equation.invars)
     if any(getattr(type_, "dtype", "") is np.dtype(jax.dtypes.bfloat16) for type_ in types):

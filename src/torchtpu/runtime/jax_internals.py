@@ -19,6 +19,8 @@ from jax._src.lib import _jax, lapack, xla_client
 # No thread has this id.
 _COLLECTIVE_STREAM = -7
 _NEVER = 365 * 24 * 3600
+IS_JAX_0_10 = jax.__version_info__ < (0, 11)
+_UNCHECKED = {"_skip_checks": True} if IS_JAX_0_10 else {}
 
 
 def uploader(host: np.ndarray, device: Any) -> Callable[[], jax.Array]:
@@ -39,7 +41,7 @@ def uploader(host: np.ndarray, device: Any) -> Callable[[], jax.Array]:
 def result_handler(shape: Sequence[int], dtype: np.dtype, device: Any) -> Any:
     """What turns one of an executable's raw results into a `jax.Array`."""
     aval = jax.core.ShapedArray(tuple(shape), dtype)
-    return _jax.array_result_handler(aval, _sharding(device), True, True)
+    return _jax.array_result_handler(aval, _sharding(device), True, **_UNCHECKED)
 
 
 def serialize(executable: Any) -> bytes:
@@ -107,4 +109,4 @@ def without_dead_code(jaxpr: Any) -> tuple[Any, list[bool]]:
 
 @functools.cache
 def _sharding(device: Any) -> jax.sharding.Sharding:
-    return jax.sharding.SingleDeviceSharding(device)
+    return jax.sharding.make_single_device_sharding(device)
