@@ -26,7 +26,8 @@ def measure(device_map, dtype):
     def load(**options):
         return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, **options)
 
-    load(device_map="meta"), torch.ones(1).to("tpu")  # Imports and start-up are not the subject.
+    # Imports and start-up are not the subject.
+    load(device_map="meta", use_kernels=False), torch.ones(1).to("tpu")
     ctypes.CDLL(None).malloc_trim(0)
     samples = [own_memory()]
 

@@ -63,7 +63,12 @@ def common_tests():
     passed = len(counted) - len(failed)
     rate = f"{passed} of {len(counted)} ({passed / len(counted):.1%})"
     heading = f"Of the `ModelTesterMixin` tests, {rate} pass.{' These fail:' if failed else ''}\n"
-    return "\n".join([heading, "".join(failed)]) if failed else heading
+    parts = [heading, "".join(failed)] if failed else [heading]
+    if missed := sorted(name for name in on_cpu.keys() - counted.keys() if on_cpu[name]):
+        names = ", ".join(f"`{name}`" for name in sorted({n.partition(".")[2] for n in missed}))
+        text = f"Another {len(missed)} pass on the CPU, and were skipped or not run: {names}."
+        parts.append(textwrap.fill(text, 100) + "\n")
+    return "\n".join(parts)
 
 
 def left_out(outcomes):
