@@ -4,10 +4,10 @@ import copy
 import functools
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from sweeps.cases import NotApplicable, on_cpu
-from sweeps.compare import copied
+from sweeps.compare import copied, doubled
 from sweeps.models.building import build
 
 MODES = ("strict", "fused", "compiled")
@@ -115,12 +115,9 @@ def _assert_as_on_cpu(name, actual):
 
 
 def _expected_in_float64(name):
-    def converted(tensors, old, new):
-        return tree_map_only(torch.Tensor, lambda x: x.to(new) if x.dtype == old else x, tensors)
-
     model, inputs = copy.deepcopy(build(name))
-    results = _step(model.double(), model, converted(inputs, torch.float32, torch.float64))
-    return converted(results, torch.float64, torch.float32)
+    results = _step(model.double(), model, doubled(inputs))
+    return {key: x.float() if x.dtype == torch.float64 else x for key, x in results.items()}
 
 
 def _assert_close(actual, expected):
