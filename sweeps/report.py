@@ -46,9 +46,14 @@ effort that a real chip would use. None of them ran on a TPU.
 
 
 def load(path):
+    """Each case's latest outcome."""
     rows = map(json.loads, Path(path).read_text().splitlines())
     latest = {(row["suite"], row["entry"], row["check"]): Outcome(**row) for row in rows}
-    return [outcome for outcome in latest.values() if outcome.status != "skip"]
+    return list(latest.values())
+
+
+def without_skips(outcomes):
+    return [outcome for outcome in outcomes if outcome.status != "skip"]
 
 
 def summary(outcomes):
@@ -150,7 +155,7 @@ def tpu_section(outcomes):
 
 
 def main(path):
-    outcomes = load(path)
+    outcomes = without_skips(load(path))
     first, _, second = _PAGE.read_text().partition(f"\n{_TPU_HEADING}\n")
     if outcomes[0].suite.endswith("v6e"):
         second = tpu_section(outcomes)

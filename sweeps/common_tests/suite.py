@@ -21,7 +21,9 @@ class Tester:
         self.fields = {name: getattr(self, name) for name in names} | fields
 
     def get_config(self):
-        return self.config_class(intermediate_size=32, pad_token_id=0, **self.fields)
+        # BERT's usual 512 positions would outweigh its layers, leaving no way to split it in two.
+        sizes = {"intermediate_size": 32, "max_position_embeddings": 64}
+        return self.config_class(pad_token_id=0, **sizes, **self.fields)
 
     def prepare_config_and_inputs_for_common(self):
         ids = ids_tensor([self.batch_size, self.seq_length], self.vocab_size)

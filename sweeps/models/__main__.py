@@ -13,8 +13,10 @@ import time
 from pathlib import Path
 
 from sweeps.cases import Case, run_case
+from sweeps.models import LOG
 from sweeps.models.building import ARCHITECTURES
 from sweeps.models.checking import MODES, check
+from sweeps.report import load
 from sweeps.runner import run_all
 
 _SCRIPT = '''"""{message}"""
@@ -33,7 +35,7 @@ def parse_arguments():
     parser.add_argument("--entries", default=".*", help="a regex for the whole of a model's type")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--folder", type=Path, default=Path("build/models"))
+    parser.add_argument("--folder", type=Path, default=LOG.parent)
     parser.add_argument("--resume", action="store_true", help="repeat only what has not passed")
     return parser.parse_args()
 
@@ -44,11 +46,10 @@ def main():
     os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
     logging.disable(logging.WARNING)
     options.folder.mkdir(parents=True, exist_ok=True)
-    log = options.folder / "outcomes.jsonl"
-    earlier = map(json.loads, log.read_text().splitlines() if options.resume else ())
-    done = {(item["entry"], item["check"]) for item in earlier if item["status"] != "fail"}
+    log = options.folder / LOG.name
     if not options.resume:
         log.write_text("")
+    done = {(outcome.entry, outcome.check) for outcome in load(log) if outcome.status != "fail"}
     # In a seeded order, so that a run which is stopped early is a fair sample.
     order = random.Random(0).sample(sorted(ARCHITECTURES.items()), len(ARCHITECTURES))
     cases = [

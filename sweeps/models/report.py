@@ -1,18 +1,17 @@
 """python -m sweeps.models.report: rewrite the measured block of docs/compatibility.md."""
 
 import importlib.metadata
-import json
 import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
 
 from benchmarks.report import fill, table
 from sweeps.common_tests.__main__ import FOLDER as COMMON_TESTS
+from sweeps.models import LOG
 from sweeps.models.building import ARCHITECTURES
-from sweeps.report import load
+from sweeps.report import load, without_skips
 
 _PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
-_LOG = Path("build/models/outcomes.jsonl")
 _TARGETS = {"strict": "99%", "fused": "99%", "compiled": "97%"}
 
 
@@ -71,25 +70,28 @@ def common_tests():
     return "\n".join(parts)
 
 
-def left_out(outcomes):
-    logged = {(row["entry"], row["check"]) for row in map(json.loads, _LOG.open())}
-    unshrunk = sorted({*ARCHITECTURES} - {outcome.entry for outcome in outcomes})
-    shrunk = {*ARCHITECTURES} - {*unshrunk}
-    missed = {mode: sum((name, mode) not in logged for name in shrunk) for mode in _TARGETS}
+def left_out(logged):
+    statuses = {(outcome.entry, outcome.check): outcome.status for outcome in logged}
+    shrunk = {outcome.entry for outcome in without_skips(logged)}
+    missed = {mode: sum((name, mode) not in statuses for name in shrunk) for mode in _TARGETS}
     lines = [f"{mode.title()} was not run on {n} of them." for mode, n in missed.items() if n]
-    lines.append(f"These could not be shrunk, and were not tried: {', '.join(unshrunk)}.")
+    if untraced := sorted(name for name in shrunk if statuses.get((name, "compiled")) == "skip"):
+        lines.append(f"These do not compile on the CPU: {', '.join(untraced)}.")
+    unshrunk = ", ".join(sorted({*ARCHITECTURES} - shrunk))
+    lines.append(f"These could not be shrunk, and were not tried: {unshrunk}.")
     return textwrap.fill(" ".join([f"{len(shrunk)} architectures were built.", *lines]), 100)
 
 
 def main():
-    outcomes = load(_LOG)
+    logged = load(LOG)
+    outcomes = without_skips(logged)
     versions = (f"{name} {importlib.metadata.version(name)}" for name in ("transformers", "torch"))
     parts = [
         f"Measured with {' and '.join(versions)}, on XLA's CPU client.\n",
         summary(outcomes),
         exceptions(outcomes),
         common_tests(),
-        left_out(outcomes),
+        left_out(logged),
     ]
     fill(_PAGE, "\n".join(parts) + "\n")
 
