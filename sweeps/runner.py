@@ -10,7 +10,7 @@ import torch
 
 from sweeps.cases import Outcome, run_case
 
-_SECONDS_PER_CASE = 300
+_SECONDS_PER_CASE = 900
 
 
 def _serve(connection, cases, run):

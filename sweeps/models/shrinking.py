@@ -39,7 +39,7 @@ _LIMITS = {
     "num_decoder_attention_heads encoder_num_attention_heads decoder_num_attention_heads "
     "encoder_num_key_value_heads decoder_num_key_value_heads attn_layer_period " + _DEPTHS,
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers "
-    "attn_layer_offset",
+    "attn_layer_offset num_layers_per_stack",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size src_vocab_size "
     "tgt_vocab_size decoder_vocab_size entity_vocab_size ngram_vocab_size_base",
