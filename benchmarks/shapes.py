@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import torchtpu  # noqa: F401
-from benchmarks import report
+from benchmarks import measure, report
 from benchmarks.processes import ROOT, run
 from torchtpu.padding.buckets import bucket
 
@@ -111,9 +111,21 @@ def fine_tuning(mode):
     return [_compiles_in(half) for _ in range(2)]
 
 
-def first_step():
-    from benchmarks import measure
+def fixed_shapes(mode, workload):
+    """Time with padding on over off. They take turns, since processes differ by more than they."""
+    steps = {on: measure.build(mode, workload) for on in (True, False)}
+    times = {on: [] for on in steps}
+    for on, step in steps.items():
+        with torch.tpu.set_dynamic_shapes(on):
+            measure.settle(mode, step), measure.settle(mode, step)
+    for _ in range(STEPS):
+        for on, step in steps.items():
+            with torch.tpu.set_dynamic_shapes(on):
+                times[on].append(measure.timed(step)[0])
+    return statistics.median(times[True]) / statistics.median(times[False])
 
+
+def first_step():
     seconds, _ = measure.timed(measure.build("strict", "gpt"))
     return {"seconds": seconds, "compiles": torch.tpu.stats().compiles}
 
@@ -129,11 +141,11 @@ def _precompiled():
 
 
 def _rows():
-    def both(*arguments):
-        return [run(*arguments, timeout=1800, TORCH_TPU_DYNAMIC_SHAPES=on) for on in "10"]
-
     for label, name in GENERATORS.items():
-        on, off = both("shapes", "generation", name)
+        on, off = (
+            run("shapes", "generation", name, timeout=1800, TORCH_TPU_DYNAMIC_SHAPES=setting)
+            for setting in "10"
+        )
         what = f"{label}, {TOKENS} tokens"
         times = (
             f"{off['seconds'] / on['seconds']:.1f} ({on['seconds']:.1f} s, {off['seconds']:.0f} s)"
@@ -148,8 +160,7 @@ def _rows():
         what = f"Fine-tuning in {mode.title()}: compiles in the second half of {STEPS} steps"
         yield what, f"{second} ({first} in the first)", "0"
     for mode in ("strict", "fused"):
-        pairs = [both("measure", mode, workload) for workload in FIXED]
-        ratio = statistics.geometric_mean(on["step"] / off["step"] for on, off in pairs)
+        ratio = statistics.geometric_mean(run("shapes", "fixed_shapes", mode, w) for w in FIXED)
         yield f"Fixed shapes in {mode.title()}: time with padding on over off", f"{ratio:.2f}", "1"
     cold, warm = _precompiled()
     ratio = cold["seconds"] / warm["seconds"]
