@@ -23,14 +23,16 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The newest torch and jax, even above our ceiling, then the oldest torch, which supports one device.
+# Helion cannot be imported beside the CUDA build of that one.
 test-versions:
 	$(NEWER_PYTHON) -m venv build/newest
-	build/newest/bin/pip install --upgrade torch timm --editable ".[dev]"
+	build/newest/bin/pip install --upgrade torch timm --editable ".[dev,helion,tokamax]"
 	build/newest/bin/pip install --upgrade jax
 	build/newest/bin/pytest --numprocesses 2 --dist loadfile
 	$(PYTHON) -m venv build/oldest
-	build/oldest/bin/pip install torch==2.11.0 --editable ".[dev]"
-	build/oldest/bin/pytest --numprocesses 2 --dist loadfile --ignore-glob "*distributed*" --ignore-glob "*parallel*"
+	build/oldest/bin/pip install torch==2.11.0 --editable ".[dev,tokamax]"
+	build/oldest/bin/pytest --numprocesses 2 --dist loadfile \
+		--ignore-glob "*distributed*" --ignore-glob "*parallel*" --ignore tests/test_helion.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,8 +3,6 @@
 import importlib
 import json
 
-import helion
-import helion.language as hl
 import jax
 import jax.numpy as jnp
 import pytest
@@ -192,20 +190,6 @@ def test_each_error_names_the_kernel_and_its_cause():
     assert_same(kernel(x, (3, 128)), x * 2)  # The interpreter takes a block that Mosaic does not.
     with pytest.raises(RuntimeError, match=r"refuses doubling.*divisible by 8"):
         torchtpu.estimate(kernel, x, (3, 128))
-
-
-def test_a_helion_kernel(libtpu):
-    @tp.helion_kernel
-    @helion.kernel(backend="pallas", config=helion.Config(block_sizes=[128, 128]))
-    def add(x, y):
-        out = torch.empty_like(x)
-        for tile in hl.tile(x.size()):
-            out[tile] = x[tile] + y[tile]
-        return out
-
-    x, y = to("tpu", (torch.randn(256, 128), torch.randn(256, 128)))
-    assert_same(add(x, y), x + y)
-    assert_goes_through_mosaic(lambda: add(x, y))
 
 
 @pytest.mark.parametrize("implementation", [None, "mosaic"])
