@@ -81,7 +81,7 @@ def _by_group(vector: Maybe, groups: int) -> Maybe:
     return None if vector is None else vector.reshape(groups, -1, 1)
 
 
-@lowering(aten.native_group_norm)
+@lowering(aten.native_group_norm, layout_of=["input"])
 def group_norm(
     x: Array,
     weight: Maybe,
@@ -99,7 +99,7 @@ def group_norm(
     return y.reshape(x.shape), mean[..., 0, 0], rstd[..., 0, 0]
 
 
-@lowering(aten.native_group_norm_backward)
+@lowering(aten.native_group_norm_backward, layout_of=["input"])
 def group_norm_backward(
     grad: Array, x: Array, mean: Array, rstd: Array, weight: Maybe, *sizes_and_mask: Any
 ) -> tuple[Maybe, ...]:

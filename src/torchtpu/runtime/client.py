@@ -11,7 +11,7 @@ import jax
 import torch
 
 from torchtpu.native import core
-from torchtpu.runtime import job, tpu_host
+from torchtpu.runtime import jax_internals, job, tpu_host
 from torchtpu.runtime.platform import platform
 
 
@@ -61,5 +61,6 @@ def pinned_settings() -> Iterator[None]:
         jax.threefry_partitionable(True),
         jax.disable_jit(False),
         jax.core.eval_context(),
+        jax_internals.constants_embedded(),
     ):
         yield

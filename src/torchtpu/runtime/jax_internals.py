@@ -7,12 +7,14 @@ could fall between donating a buffer and receiving its replacement.
 import atexit
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import numpy as np
-from jax._src import compiler, distributed
+from jax._src import compiler, config, distributed
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax, lapack, xla_client
 
@@ -42,6 +44,11 @@ def result_handler(shape: Sequence[int], dtype: np.dtype, device: Any) -> Any:
     """What turns one of an executable's raw results into a `jax.Array`."""
     aval = jax.core.ShapedArray(tuple(shape), dtype)
     return _jax.array_result_handler(aval, _sharding(device), True, **_UNCHECKED)
+
+
+def constants_embedded() -> AbstractContextManager[None]:
+    """Otherwise JAX turns large constants into arguments, which only its own launches pass."""
+    return config.embedded_constants_max_bytes(sys.maxsize)
 
 
 def serialize(executable: Any) -> bytes:
