@@ -1,5 +1,6 @@
 """Each collective against what the CPU computes from every rank's inputs."""
 
+import datetime
 import functools
 import time
 
@@ -209,6 +210,20 @@ def disagreement_names_both_sides(rank, size, folder):
             torch.tpu.synchronize()
     dist.all_reduce(x)
     assert x.tolist() == [size] * 4
+
+
+@scenario("strict")
+def a_collective_behind_an_unread_disagreement_fails_and_the_next_works(rank, size, folder):
+    x, behind = torch.ones(6).to("tpu"), torch.ones(6).to("tpu")
+    dist.all_reduce(x.new_ones(7 if rank == 2 else 6))
+    work = dist.all_reduce(behind, async_op=True)
+    with pytest.raises(dist.DistBackendError, match="ranks disagree"):
+        torch.tpu.synchronize()
+    with pytest.raises(dist.DistBackendError, match="earlier disagreement"):
+        work.wait(datetime.timedelta(seconds=60))
+    for each in (x, y := x.new_ones(7)):
+        dist.all_reduce(each)
+    assert x.tolist() + y.tolist() == [size] * 13
 
 
 @scenario("strict")

@@ -11,8 +11,8 @@ import torch
 from torchtpu import device
 from torchtpu.distributed import programs
 from torchtpu.distributed.collective import Collective
+from torchtpu.distributed.lockstep import Lockstep, Program
 from torchtpu.native import core
-from torchtpu.runtime import transfers
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.dtypes import jax_dtype
 from torchtpu.runtime.job import Job
@@ -36,7 +36,7 @@ class Channel:
     def __init__(self, job: Job, ranks: tuple[int, ...]) -> None:
         self._job, self._ranks = job, ranks
         self._devices = tuple(job.devices[rank] for rank in ranks)
-        self._agreement = _compiled(None, self._devices)
+        self._lockstep = Lockstep(_compiled(programs.compile_agreement, self._devices))
 
     def signal(self, description: str, timeout: float) -> Collective:
         """A collective with no data."""
@@ -61,10 +61,8 @@ class Channel:
             return torch.view_as_complex(result), launched
         shapes = (tuple(size for size in shape if size != 1) for shape in (x.shape, result_shape))
         payload = programs.Payload(body, options, jax_dtype(x.dtype), *shapes)
-        executables = self._agreement, _compiled(payload, self._devices)
-        launched = Collective(
-            self._job, self._ranks, description, timeout, _header(description), executables
-        )
+        program = _program(payload, self._devices)
+        launched = Collective(self._job, self._ranks, description, timeout, self._lockstep, program)
         result = x.new_empty(result_shape)
         source = x if x.numel() > 1 else x.reshape(1).expand(2)
         core().launch_collective(source, result, launched, body is programs.all_reduce)
@@ -74,20 +72,15 @@ class Channel:
 
 
 @functools.lru_cache(maxsize=1024)
-def _compiled(payload: programs.Payload | None, devices: tuple[Any, ...]) -> Any:
+def _program(payload: programs.Payload, devices: tuple[Any, ...]) -> Program:
+    parts = payload.body.__name__, payload.options, payload.dtype, payload.shape
+    return Program(digest(*parts, payload.result_shape), _compiled(payload.compile, devices))
+
+
+def _compiled(compile_for: Callable[..., jax.stages.Compiled], devices: tuple[Any, ...]) -> Any:
     start = time.perf_counter()
-    compile_for = payload.compile if payload else programs.compile_agreement
     executable = compile_for(devices).runtime_executable()
     totals.compiles += 1
     totals.first_launches += 1
     totals.compile_seconds += time.perf_counter() - start
     return executable
-
-
-@functools.lru_cache(maxsize=1024)
-def _header(description: str) -> jax.Array:
-    text = description.encode("ascii", "backslashreplace")
-    if len(text) > programs.HEADER_BYTES:
-        text = text[: programs.HEADER_BYTES - 24] + f"... {digest(text):x}".encode()
-    padded = memoryview(text.ljust(programs.HEADER_BYTES, b"\0"))
-    return transfers.upload(padded, torch.uint32, [programs.HEADER_BYTES // 4])

@@ -1,5 +1,6 @@
 """A collective that has been launched, and what can go wrong with it."""
 
+import functools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +10,8 @@ import numpy as np
 import torch.distributed as dist
 
 from torchtpu.distributed import watchdog
+from torchtpu.distributed.lockstep import Lockstep, Program
 from torchtpu.native import core
-from torchtpu.runtime import jax_internals
 from torchtpu.runtime.job import Job
 
 _LONGEST_NAP = 0.001
@@ -29,19 +30,18 @@ class Collective:
         ranks: Sequence[int],
         description: str,
         timeout: float,
-        header: jax.Array,
-        programs: tuple[Any, Any],
+        lockstep: Lockstep,
+        program: Program,
     ) -> None:
         self._job, self._ranks, self._description = job, ranks, description
-        self._timeout, self._header, self._programs = timeout, header, programs
+        self._timeout, self._lockstep, self._program = timeout, lockstep, program
         self._exit_seen = float("inf")
         self._stall: Exception | None = None
         self._done: Any = None
 
     def execute(self, buffer: jax.Array) -> jax.Array:
-        agreement, payload = self._programs
-        agreed, self._headers = jax_internals.launch_in_order(agreement, [self._header])
-        self._done, result = jax_internals.launch_in_order(payload, [agreed, buffer])
+        launched = self._lockstep.launch(self._description, self._program, buffer)
+        self._headers, self._done, result = launched
         self._started = self._last_look = time.monotonic()
         watchdog.watch(self)
         return result
@@ -97,10 +97,19 @@ class Collective:
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             return self._error(f"failed, probably because another rank has ended: {error}")
 
+    @functools.cached_property
+    def _descriptions(self) -> list[str]:
+        return self._lockstep.reconcile(self._program, [*np.asarray(self._headers)])
+
     def _mismatch(self) -> Exception:
         first_with: dict[str, int] = {}
-        for rank, header in zip(self._ranks, np.asarray(self._headers), strict=True):
-            first_with.setdefault(header.tobytes().rstrip(b"\0").decode(), rank)
+        for rank, text in zip(self._ranks, self._descriptions, strict=True):
+            first_with.setdefault(text, rank)
+        if len(first_with) == 1:
+            return self._error(
+                "moved no data, since a rank made it before learning of an earlier disagreement. "
+                "Make it again"
+            )
         sides = ", but ".join(f"rank {rank} made {text}" for text, rank in first_with.items())
         return dist.DistBackendError(
             f"The ranks disagree on a collective: {sides}. All must make the same calls in the "
