@@ -22,12 +22,12 @@ demo: install
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# The newest torch and jax, even above our ceiling, then the oldest torch, which supports one device.
+# The newest torch and jax, even above our ceilings, then the oldest torch, which supports one device.
 # Helion cannot be imported beside the CUDA build of that one.
 test-versions:
 	$(NEWER_PYTHON) -m venv build/newest
-	build/newest/bin/pip install --upgrade torch timm --editable ".[dev,helion,tokamax]"
-	build/newest/bin/pip install --upgrade jax
+	build/newest/bin/pip install timm --editable ".[dev,helion,tokamax]"
+	build/newest/bin/pip install --upgrade torch torchvision jax
 	build/newest/bin/pytest --numprocesses 2 --dist loadfile
 	$(PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install torch==2.11.0 --editable ".[dev,tokamax]"
