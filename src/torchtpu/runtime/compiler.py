@@ -17,6 +17,8 @@ _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # kernels only once.
 _SMALL_CPU_PROGRAM_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 _SMALL_PROGRAM_EQUATIONS = 40
+# LLVM's level 3 takes three times as long to compile a write to a slice, which runs no faster.
+_SLICE_WRITE_CPU_OPTIONS = {"xla_backend_optimization_level": 2}
 # In jaxlib 0.10, this pass can give a bfloat16 product a form that the CPU cannot run.
 _BFLOAT16_CPU_PROGRAM_OPTIONS = {"xla_disable_hlo_passes": "reshape-mover"}
 
@@ -42,6 +44,8 @@ def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
     options: dict[str, Any] = dict(_CPU_OPTIONS)
     if len(equations) <= _SMALL_PROGRAM_EQUATIONS and jax_internals.IS_JAX_0_10:
         options |= _SMALL_CPU_PROGRAM_OPTIONS
+        if any(equation.primitive is jax.lax.dynamic_update_slice_p for equation in equations):
+            options |= _SLICE_WRITE_CPU_OPTIONS
     types = (operand.aval for equation in equations for operand in equation.invars)
     if any(getattr(type_, "dtype", "") is np.dtype(jax.dtypes.bfloat16) for type_ in types):
         options |= _BFLOAT16_CPU_PROGRAM_OPTIONS
