@@ -1,4 +1,4 @@
-"""The first five workloads written directly in JAX: the limit for any backend over XLA."""
+"""The small workloads written directly in JAX: the limit for any backend over XLA."""
 
 import jax
 import jax.numpy as jnp
@@ -35,16 +35,23 @@ def transformer(weights, x):
     return x
 
 
+def gpt_loss(weights, ids):
+    blocks = {name[7:]: w for name, w in weights.items() if name.startswith("blocks.")}
+    x = weights["tokens.weight"][ids[:, :-1]] + weights["positions.weight"]
+    logits = norm(weights, "norm", transformer(blocks, x)) @ weights["tokens.weight"].T
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), ids[:, 1:, None], -1).mean()
+
+
 def pointwise_chain(_, x):
     for _ in range(12):
         x = jnp.tanh(x * 1.1 + 0.1) + x
     return x
 
 
-def adam_training(forward, weights, x, y):
-    def update(state, x, y):
+def adam_training(loss_of, weights, *batch):
+    def update(state, *batch):
         weights, first, second, count = state
-        loss, grads = jax.value_and_grad(lambda w: jnp.square(forward(w, x) - y).mean())(weights)
+        loss, grads = jax.value_and_grad(loss_of)(weights, *batch)
         count += 1
         first = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, first, grads)
         second = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, second, grads)
@@ -60,7 +67,7 @@ def adam_training(forward, weights, x, y):
 
     def step():
         nonlocal state
-        state, loss = jitted(state, x, y)
+        state, loss = jitted(state, *batch)
         return float(loss)
 
     return step
@@ -68,11 +75,13 @@ def adam_training(forward, weights, x, y):
 
 def build(name):
     torch.manual_seed(0)
-    model, *batch = workloads.synthetic_inputs(name)
-    state = model.state_dict() if isinstance(model, torch.nn.Module) else {}
-    weights, batch = jax.tree.map(lambda t: jnp.array(t.numpy().copy()), (dict(state), batch))
+    model, *batch = workloads.gpt_inputs() if name == "gpt" else workloads.synthetic_inputs(name)
+    named = dict(model.named_parameters()) if isinstance(model, torch.nn.Module) else {}
+    weights, batch = jax.tree.map(lambda t: jnp.array(t.detach().numpy().copy()), (named, batch))
+    if name == "gpt":
+        return adam_training(gpt_loss, weights, *batch)
     forward = {"mlp": mlp, "pointwise": pointwise_chain}.get(name, transformer)
     if name in workloads.TRAINED:
-        return adam_training(forward, weights, *batch)
+        return adam_training(lambda w, x, y: jnp.square(forward(w, x) - y).mean(), weights, *batch)
     jitted = jax.jit(lambda w, x: jnp.square(forward(w, x)).mean(), compiler_options=_OPTIONS)
     return lambda: float(jitted(weights, *batch))

@@ -10,7 +10,7 @@ import torch
 from benchmarks import workloads
 from benchmarks.workloads import Contender
 
-OURS = ("debug", "strict", "fused", "compile")
+OURS = ("debug", "strict", "fused", "compile", "compile-model", "capture")
 _WARM_UP_STEPS, _FEWEST_STEPS, _SECONDS = 3, 5, 2.0
 
 
@@ -26,8 +26,13 @@ def prepare(name):
     if name in OURS:
         import torchtpu  # noqa: F401
 
-        torch.tpu.set_eager_mode("fused" if name == "compile" else name)
-        return Contender("tpu", torch.compile) if name == "compile" else Contender("tpu")
+        wrappers = {
+            "compile": {"compile": torch.compile},
+            "compile-model": {"compile_model": torch.compile},
+            "capture": {"capture": torch.tpu.capture},
+        }
+        torch.tpu.set_eager_mode("fused" if name in wrappers else name)
+        return Contender("tpu", **wrappers.get(name, {}))
     if name == "torch-xla":
         import torch_xla
 

@@ -1,6 +1,7 @@
 """The programs that are timed. They know nothing of the contender beyond `Contender`."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 
@@ -12,43 +13,56 @@ from benchmarks import models
 LEARNING_RATE = 1e-3
 
 
+def _unchanged(function):
+    return function
+
+
 @dataclasses.dataclass(frozen=True)
 class Contender:
     device: object
-    compile: Callable = lambda function: function
+    # These wrap the model with its loss, the model alone, and the whole step.
+    compile: Callable = _unchanged
+    compile_model: Callable = _unchanged
+    capture: Callable = _unchanged
     end_step: Callable = lambda: None
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """Calling it runs a step, and gives a number that it reads from the device."""
+
+    contender: Contender
+    start: Callable[[], torch.Tensor]
+
+    def __call__(self):
+        result = self.start()
+        self.contender.end_step()
+        return result.item()
 
 
 def training(contender, model, loss_of, *batch, learning_rate=LEARNING_RATE):
     model.to(contender.device)
     batch = [tensor.to(contender.device) for tensor in batch]
     optimizer = torch.optim.Adam(model.parameters(), learning_rate)
-    compute_loss = contender.compile(lambda *batch: loss_of(model, *batch))
+    compute_loss = contender.compile(functools.partial(loss_of, contender.compile_model(model)))
 
-    def step():
+    @contender.capture
+    def step(*batch):
         optimizer.zero_grad()
         loss = compute_loss(*batch)
         loss.backward()
         optimizer.step()
-        contender.end_step()
-        return loss.item()
+        return loss
 
-    return step
+    return Step(contender, functools.partial(step, *batch))
 
 
 def inference(contender, model, x, summarize=lambda y: y.square().mean()):
     if isinstance(model, torch.nn.Module):
         model.to(contender.device).eval()
-    x = x.to(contender.device)
-    forward = contender.compile(lambda x: summarize(model(x)))
-
-    @torch.no_grad()
-    def step():
-        result = forward(x)
-        contender.end_step()
-        return result.item()
-
-    return step
+    model = contender.compile_model(model)
+    forward = contender.capture(torch.no_grad()(contender.compile(lambda x: summarize(model(x)))))
+    return Step(contender, functools.partial(forward, x.to(contender.device)))
 
 
 def regression(contender, model, x, y):
@@ -73,11 +87,16 @@ def synthetic_inputs(name):
     return model, *(torch.randn(shape) for _ in range(2 if name in TRAINED else 1))
 
 
-def gpt(contender):
+def gpt_inputs(block=models.Block):
+    return models.GPT(block=block), torch.randint(256, (4, 33))
+
+
+def gpt(contender, block=models.Block):
     def loss_of(model, ids):
         return F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
 
-    return training(contender, models.GPT(), loss_of, torch.randint(256, (4, 33)))
+    model, ids = gpt_inputs(block)
+    return training(contender, model, loss_of, ids)
 
 
 def smollm2(contender):
@@ -90,21 +109,21 @@ def smollm2(contender):
     tokens = torch.randint(1000, (length, 1, 1)).to(contender.device)
     positions = itertools.cycle(range(length))
 
-    def forward(token):
+    def forward(model, token):
         return model(token, cache=cache).logits.max()
 
-    compiled = contender.compile(forward)
+    compiled = contender.compile(functools.partial(forward, contender.compile_model(model)))
+    later = contender.capture(compiled)
 
     @torch.no_grad()
     def step():
         position = next(positions)
         if position == 0:
             cache.reset()
-        best = (compiled if position else forward)(tokens[position].clone())
-        contender.end_step()
-        return best.item()
+            return forward(model, tokens[position].clone())
+        return later(tokens[position].clone())
 
-    return step
+    return Step(contender, step)
 
 
 def distilbert(contender):
@@ -133,12 +152,13 @@ def resnet18(contender):
 TRAINED = ("mlp", "small-blocks", "large-blocks")
 SYNTHETIC = (*TRAINED, "forward", "pointwise")
 REAL = {"smollm2": smollm2, "distilbert": distilbert, "resnet18": resnet18}
-NAMES = (*SYNTHETIC, "gpt", *REAL)
+SMALL_GPTS = {"gpt": gpt, "plain-gpt": functools.partial(gpt, block=models.PlainBlock)}
+IN_JAX = (*SYNTHETIC, "gpt")
+NAMES = (*REAL, *SMALL_GPTS, *SYNTHETIC)
 
 
 def build(name, contender):
-    """A function that runs one step, and returns a number that it reads from the device."""
     torch.manual_seed(0)
     if name in SYNTHETIC:
         return (regression if name in TRAINED else inference)(contender, *synthetic_inputs(name))
-    return {"gpt": gpt, **REAL}[name](contender)
+    return (SMALL_GPTS | REAL)[name](contender)

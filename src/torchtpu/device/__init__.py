@@ -6,6 +6,7 @@ from torchtpu.device import modes as _modes
 from torchtpu.device import profiler
 from torchtpu.device import random as _random
 from torchtpu.device import selection as _selection
+from torchtpu.device.capturing import capture, is_current_stream_capturing
 from torchtpu.device.matmul_precision import Precision, precision
 from torchtpu.device.memory import (
     empty_cache,
@@ -71,6 +72,7 @@ __all__ = [
     "Event",
     "Precision",
     "Stream",
+    "capture",
     "current_device",
     "current_stream",
     "default_generators",
@@ -88,6 +90,7 @@ __all__ = [
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
     "manual_seed",
     "manual_seed_all",

@@ -5,7 +5,7 @@ import threading
 
 import torch
 
-from torchtpu.device import modes, shapes, storage
+from torchtpu.device import capturing, modes, shapes, storage
 from torchtpu.native import core
 from torchtpu.native.protocol import EarlyHooks
 from torchtpu.runtime import environment, platform
@@ -35,8 +35,10 @@ def register() -> None:
         )
 
     platform.keep_libtpu_off_the_network()
-    core().register_backend(EarlyHooks(_start, torch._C._dynamo.eval_frame.set_eval_frame))
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+    core().register_backend(EarlyHooks(_start, set_eval_frame, capturing.new_graph))
     torch.utils.rename_privateuse1_backend(_NAME)
+    core().register_graph()
     torch._register_device_module(_NAME, sys.modules["torchtpu.device"])
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     storage.install()

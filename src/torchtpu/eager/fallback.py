@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 from torchtpu.eager import validation
 from torchtpu.graph.rules import rule_for, split_arguments
 from torchtpu.graph.signature import written_positions
+from torchtpu.native import core
 from torchtpu.ops.kit import table
 from torchtpu.ops.kit.trees import map_leaves, tensors_in
 from torchtpu.runtime import environment
@@ -39,6 +40,10 @@ def run_unclaimed(op: OpOverload, given: Sequence[Any]) -> Any:
 
 def announce(op: OpOverload, reason: str) -> None:
     name = op._schema.name
+    core().refuse_in_capture(
+        f"{name}, which runs on the host since {reason},",
+        "Call it outside the captured step, or use another op.",
+    )
     if environment.refuses_host_fallback():
         raise NotImplementedError(
             f"{name} would run on the host ({reason}), which TORCH_TPU_HOST_FALLBACK=error "

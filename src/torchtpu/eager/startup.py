@@ -11,13 +11,13 @@ import torch
 from torch._ops import OpOverload
 
 from torchtpu.eager import fallback, host_work, optimizer_steps, planner, tiers
-from torchtpu.graph import signature, views
+from torchtpu.graph import captured, signature, views
 from torchtpu.graph.rules import rule_for
 from torchtpu.native import core
 from torchtpu.native.protocol import Buffer, Hooks
 from torchtpu.ops.kit import table
 from torchtpu.runtime import client, environment, errors, platform, transfers
-from torchtpu.shapes import policy
+from torchtpu.shapes import policy, repadding
 
 _MOST_BYTES_AHEAD_ON_CPU = 32 << 20
 _lock = threading.Lock()
@@ -60,6 +60,8 @@ _hooks = Hooks(
     is_host_work=host_work.applies,
     make_plan=planner.make_plan,
     run_unclaimed=fallback.run_unclaimed,
+    plan_replay=captured.plan,
+    pad_buffer=lambda whole, bounds: repadding.repad(whole, dict(enumerate(bounds))),
     choose_executable=tiers.choose_executable,
     upload=_upload,
     download=transfers.download,

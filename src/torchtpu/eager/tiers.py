@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
+from torchtpu.eager import baking
 from torchtpu.eager.kept import Kept
 from torchtpu.eager.variants import Variant
 from torchtpu.graph.program import Interface, Program
@@ -53,44 +54,53 @@ def choose_executable(segment: Segment, on_schedule: bool = False) -> Selection:
     program = Program(segment.calls)
     wanted = program.interface(segment.live, segment.donatable)
     variants = _kept.variants_of(program.digest)
-    if not _is_ideal(_best(variants, wanted, segment.donatable), wanted):
-        # Fusion changes rounding, so in these the switch must not depend on timing or on the disk.
-        on_schedule |= segment.is_graph or _must_be_reproducible()
-        if new := _new_variant(program, segment, wanted, variants, on_schedule):
-            variants = _kept.keep(program.digest, [new, *variants][:_VARIANTS_KEPT])
-    usable = [variant for variant in variants if variant.is_usable]
-    if not (best := _best(usable, wanted, segment.donatable)):
+    # Fusion changes rounding, so in these the switch must not depend on timing or on the disk.
+    on_schedule |= _must_be_reproducible()
+    is_hot, new = segment.changed_words is not None, None
+    best = _best(variants, wanted, segment)
+    if best is None or not _is_ideal(best, wanted):
+        new = _new_variant(program, segment, wanted, variants, on_schedule or segment.is_graph)
+    elif is_hot and best.may_bake:
+        best.stop_baking()
+        if baked := baking.when_hot(program, segment):
+            new = Variant(program, best.interface._replace(baked=baked))
+            new.start(on_schedule, is_recompile=True)
+    if new:
+        variants = _kept.keep(program.digest, [new, *variants][:_VARIANTS_KEPT])
+    if not (usable := _best([each for each in variants if each.is_usable], wanted, segment)):
         return Selection(None, is_final=False)
-    return best.select(segment.is_hot, is_final=_is_ideal(best, wanted))
+    is_final = _is_ideal(usable, wanted) and usable is _best(variants, wanted, segment)
+    return usable.select(is_hot, is_final)
 
 
 def choose_and_wait(segment: Segment) -> Selection:
     """For watching a run. It is on schedule, so that a short one reaches its fused programs."""
-    executable, is_final, pending = choose_executable(segment, on_schedule=True)
+    executable, is_final, pending, baked = choose_executable(segment, on_schedule=True)
     if pending:
         pending.wait()
         if pending.error:
             raise pending.error
         executable = pending.result
-    return Selection(executable, is_final)
+    return Selection(executable, is_final, baked=baked)
 
 
-def _best(
-    variants: Sequence[Variant], wanted: Interface, donatable: Sequence[int]
-) -> Variant | None:
+def _best(variants: Sequence[Variant], wanted: Interface, segment: Segment) -> Variant | None:
     """Which values are live varies with garbage collection, so extra outputs are fine."""
     fitting = (
         variant
         for variant in variants
         if not variant.has_failed
         and set(wanted.outputs) <= set(variant.interface.outputs)
-        and set(variant.interface.donated) <= set(donatable)
+        and set(variant.interface.donated) <= set(segment.donatable)
+        and baking.matches(variant.interface.baked, segment)
     )
-    return max(fitting, key=lambda variant: len(variant.interface.donated), default=None)
+    return max(
+        fitting, key=lambda v: (len(v.interface.donated), len(v.interface.baked)), default=None
+    )
 
 
-def _is_ideal(variant: Variant | None, wanted: Interface) -> bool:
-    return variant is not None and set(wanted.donated) <= set(variant.interface.donated)
+def _is_ideal(variant: Variant, wanted: Interface) -> bool:
+    return set(wanted.donated) <= set(variant.interface.donated)
 
 
 def _new_variant(
@@ -101,7 +111,8 @@ def _new_variant(
     on_schedule: bool,
 ) -> Variant | None:
     if len(program.steps) == 1:
-        return Variant(program, wanted).start(is_awaited=True)
+        baked = baking.from_the_start(program, segment, (v.interface.baked for v in variants))
+        return Variant(program, wanted._replace(baked=baked)).start(is_awaited=True)
     seen = _sightings.get(program.digest) or _sightings.put(program.digest, _Sightings())
     seen.note(segment)
     is_too_large = len(program.slot_types) > _MOST_FUSED_VALUES and not seen.is_graph

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from torchtpu.eager import baking
 from torchtpu.eager.compile_pool import Task
 from torchtpu.graph.executable import Executable
 from torchtpu.graph.program import Interface, Program
@@ -19,7 +20,7 @@ class Variant:
         self._program, self.interface = program, interface
         self._key = program.digest, interface
         self._recompile: Task[Executable] | None = None
-        self._has_been_selected = False
+        self._has_been_selected = self._has_baked = False
         # What its executable takes in the host's memory, once there is one.
         self.nbytes = 0
 
@@ -27,12 +28,13 @@ class Variant:
     def is_on_disk(self) -> bool:
         return disk_cache.has(self._key)
 
-    def start(self, is_awaited: bool) -> "Variant":
+    def start(self, is_awaited: bool, is_recompile: bool = False) -> "Variant":
         """Launches wait for a variant that is awaited. They take any other once it is ready."""
         self._is_awaited = is_awaited
         # Counted now, so that the statistics do not depend on timing.
         self._counts = totals.programs
-        self._counts["loaded" if self.is_on_disk else "compiled"] += 1
+        self._count_names = ("compiled", "loaded") if not is_recompile else ("recompiled",) * 2
+        self._counts[self._count_names[self.is_on_disk]] += 1
         if not self.is_on_disk:
             self._trace()
         self._task = Task(self._obtain, is_awaited)
@@ -46,17 +48,28 @@ class Variant:
     def is_usable(self) -> bool:
         return (self._is_awaited or self._task.is_done) and not self.has_failed
 
+    @property
+    def may_bake(self) -> bool:
+        """Whether it is to be followed, once it is hot, by a variant with words baked in."""
+        is_first = not (self.interface.baked or self._has_baked)
+        return is_first and bool(baking.positions(self._program))
+
+    def stop_baking(self) -> None:
+        self._has_baked = True
+        if self._task.result:
+            self._task.result.hot_after = 0
+
     def select(self, is_hot: bool, is_final: bool) -> Selection:
         totals.first_launches += not self._has_been_selected
-        self._has_been_selected = True
+        self._has_been_selected, baked = True, self.interface.baked
         if not (executable := self._task.result):
-            return Selection(None, is_final, self._task)
+            return Selection(None, is_final, self._task, baked)
         if is_hot and executable.hot_after and not self._recompile:
             totals.programs["recompiled"] += 1
             self._trace()
             self._recompile = Task(functools.partial(self._compile, False), is_awaited=False)
         if not self._recompile:
-            return Selection(executable, is_final)
+            return Selection(executable, is_final, None, baked)
         if self._recompile.is_done:
             executable.hot_after = 0
             self._task.result = executable = self._recompile.result or executable
@@ -72,7 +85,7 @@ class Variant:
             return self._load_or_compile()
         except Exception as error:
             error.add_note(f"tpu could not compile {self._program.name}")
-            if len(self._program.steps) == 1:
+            if len(self._program.steps) == 1 and "recompiled" not in self._count_names:
                 raise
             warn_once("fusion", f"A fused program failed to compile, and runs op by op: {error}")
             return None
@@ -83,8 +96,8 @@ class Variant:
         with disk_cache.turn_to_compile(self._key):
             loaded = self._load()
             if bool(loaded) != self.is_on_disk:
-                self._counts["loaded"] += 1 if loaded else -1
-                self._counts["compiled"] -= 1 if loaded else -1
+                self._counts[self._count_names[self.is_on_disk]] -= 1
+                self._counts[self._count_names[bool(loaded)]] += 1
             steps = self._program.steps
             return loaded or self._compile(len(steps) == 1 and not steps[0].runs_alone)
 
@@ -93,7 +106,7 @@ class Variant:
         return found and self._executable(*found)
 
     def _compile(self, may_be_quick: bool) -> Executable:
-        function = self._program.function(self.interface.outputs)
+        function = self._program.function(self.interface.outputs, self.interface.baked)
         loaded, hot_after = compiler.compile_function(
             function, self._program.argument_types(), self.interface.donated, may_be_quick
         )
@@ -101,4 +114,5 @@ class Variant:
 
     def _executable(self, hot_after: int, loaded: Any, serialized_bytes: int) -> Executable:
         self.nbytes = serialized_bytes
+        hot_after = baking.LAUNCHES_BEFORE_BAKING if self.may_bake else hot_after
         return Executable(self._program, self.interface, loaded, hot_after)

@@ -18,7 +18,7 @@ class ScalarUploader:
 
 class Executable:
     def __init__(self, program: Program, interface: Interface, loaded: Any, hot_after: int) -> None:
-        self.outputs, self.donated = interface
+        self.outputs, self.donated = interface.outputs, interface.donated
         self.execute = loaded.execute_sharded
         self.hot_after = hot_after
 

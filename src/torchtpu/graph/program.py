@@ -1,8 +1,9 @@
 """A sequence of steps with their wiring, and the JAX function that runs it."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array, lax
 
 from torchtpu.graph.step import Step
 from torchtpu.graph.views import abstract
-from torchtpu.native.protocol import BufferType
+from torchtpu.native.protocol import Baked, BufferType
 from torchtpu.runtime.digest import digest
 
 
@@ -20,6 +21,7 @@ class Interface(NamedTuple):
 
     outputs: tuple[int, ...]
     donated: tuple[int, ...]
+    baked: Baked = ()
 
 
 class Program:
@@ -49,6 +51,18 @@ class Program:
         types = [dtype for step in self.steps for dtype in step.scalar_types]
         words = sum(dtype.itemsize // 4 for dtype in types if dtype != np.float64)
         return words, sum(dtype == np.float64 for dtype in types)
+
+    @functools.cached_property
+    def used_scalars(self) -> list[tuple[np.dtype, int]]:
+        """Those that the steps take, each with its position in its array."""
+        found, word, double = [], 0, 0
+        for step in self.steps:
+            for dtype, is_used in zip(step.scalar_types, step.scalars_used, strict=True):
+                is_double = dtype == np.float64
+                found += [(dtype, double if is_double else word)] if is_used else []
+                double += is_double
+                word += 0 if is_double else dtype.itemsize // 4
+        return found
 
     @property
     def check_count(self) -> int:
@@ -84,20 +98,36 @@ class Program:
         checks = [jax.ShapeDtypeStruct((self.check_count,), np.bool_)] if self.check_count else []
         return [abstract(self.slot_types[slot]) for slot in outputs] + checks
 
-    def function(self, outputs: Sequence[int]) -> Callable[..., list[Array]]:
+    def evaluate(
+        self, inputs: Sequence[Array], scalars: Iterator[Array], outputs: Sequence[int]
+    ) -> tuple[list[Array], list[Array]]:
+        """From the inputs and the used scalars to these slots, and whether each check passed."""
+        values: list[Array] = []
+        passed: list[Array] = []
+
+        def at(slots: Sequence[int]) -> list[Array]:
+            return [values[slot] if slot >= 0 else inputs[-1 - slot] for slot in slots]
+
+        for step, slots in self.calls:
+            results, verdicts = step(*at(slots), *itertools.islice(scalars, sum(step.scalars_used)))
+            values += results
+            passed += verdicts
+        return at(outputs), passed
+
+    def function(self, outputs: Sequence[int], baked: Baked = ()) -> Callable[..., list[Array]]:
         """Takes `argument_types`. After the outputs comes, if any step checks, which passed."""
+        constants = {position: np.uint32(word).view(np.int32) for position, word in baked}
 
         def run(*arguments: Array) -> list[Array]:
             inputs, packed = arguments[: len(self.input_types)], arguments[len(self.input_types) :]
-            scalars = _Unpacker(packed)
-            values: list[Array] = []
-            passed: list[Array] = []
-            for step, slots in self.calls:
-                buffers = [values[slot] if slot >= 0 else inputs[-1 - slot] for slot in slots]
-                results, verdicts = step(*buffers, *scalars.take(step))
-                values += results
-                passed += verdicts
-            return [values[slot] for slot in outputs] + ([jnp.stack(passed)] if passed else [])
+            scalars: Iterator[Any] = (
+                constants[at]
+                if dtype == np.int32 and at in constants
+                else _unpack(packed, dtype, at)
+                for dtype, at in self.used_scalars
+            )
+            results, passed = self.evaluate(inputs, scalars, outputs)
+            return results + ([jnp.stack(passed)] if passed else [])
 
         run.__name__ = self.name
         return run
@@ -107,25 +137,11 @@ class Program:
         return self.steps[0].name if len(self.steps) == 1 else f"fused_{len(self.steps)}_ops"
 
 
-class _Unpacker:
-    def __init__(self, packed: Sequence[Array]) -> None:
-        self._packed = packed
-        self._word = self._double = 0
-
-    def take(self, step: Step) -> Iterator[Array]:
-        for dtype, is_used in zip(step.scalar_types, step.scalars_used, strict=True):
-            if is_used:
-                yield self._next(dtype)
-            if dtype == np.float64:
-                self._double += 1
-            else:
-                self._word += dtype.itemsize // 4
-
-    def _next(self, dtype: np.dtype) -> Array:
-        if dtype == np.float64:
-            return lax.index_in_dim(self._packed[-1], self._double, keepdims=False)
-        low = lax.index_in_dim(self._packed[0], self._word, keepdims=False)
-        if dtype.itemsize == 4:
-            return lax.bitcast_convert_type(low, dtype)
-        high = lax.index_in_dim(self._packed[0], self._word + 1, keepdims=False)
-        return lax.bitwise_or(lax.shift_left(high.astype(dtype), np.int64(32)), low.astype(dtype))
+def _unpack(packed: Sequence[Array], dtype: np.dtype, position: int) -> Array:
+    if dtype == np.float64:
+        return lax.index_in_dim(packed[-1], position, keepdims=False)
+    low = lax.index_in_dim(packed[0], position, keepdims=False)
+    if dtype.itemsize == 4:
+        return lax.bitcast_convert_type(low, dtype)
+    high = lax.index_in_dim(packed[0], position + 1, keepdims=False)
+    return lax.bitwise_or(lax.shift_left(high.astype(dtype), np.int64(32)), low.astype(dtype))

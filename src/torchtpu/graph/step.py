@@ -39,6 +39,8 @@ class Step:
     runs_alone: bool = False
     # Why the op would run on the host, if the platform were a TPU.
     host_on_tpu: str | None = None
+    # Whether its slices are likely to start at the same places in every launch.
+    has_steady_starts: bool = False
 
     def __call__(self, *operands: Array) -> tuple[list[Array], list[Array]]:
         """From buffers and used scalars to new buffers, and whether each check passed."""

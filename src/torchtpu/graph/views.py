@@ -33,6 +33,11 @@ def abstract(buffer: BufferType) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(buffer.shape, jax_dtype(buffer.dtype))
 
 
+def with_padding(buffer: BufferType) -> BufferType:
+    """The array's own type."""
+    return BufferType(buffer.dtype, tuple(map(max, buffer.shape, buffer.bounds or buffer.shape)))
+
+
 class Geometry(NamedTuple):
     dtype: torch.dtype
     sizes: Shape
@@ -111,9 +116,7 @@ class Access:
 
     @property
     def stored(self) -> BufferType:
-        """The array's own type, padding included."""
-        lengths = map(max, self.buffer.shape, self.bounds or self.buffer.shape)
-        return BufferType(self.buffer.dtype, tuple(lengths))
+        return with_padding(self.buffer._replace(bounds=self.bounds))
 
     @property
     def is_empty(self) -> bool:

@@ -56,6 +56,20 @@ class Core(Protocol):
     def isolate_optimizer_steps(self) -> None:
         """From now on a step is cut apart from all else, and so alike on every rank."""
 
+    # Captures
+    def register_graph(self) -> None: ...
+    def begin_capture(self, seeks_padding: bool, /) -> None:
+        """This thread's ops, and those of its backward passes, are kept and not run."""
+    def is_capturing(self) -> bool: ...
+    def captured_so_far(self) -> tuple[int, int, bool]:
+        """The counts of nodes and of scalar operands, and whether a backward pass has run."""
+    def refuse_in_capture(self, what: str, remedy: str, /) -> None: ...
+    def end_capture(
+        self, given: Sequence[torch.Tensor], results: Sequence[torch.Tensor], /
+    ) -> protocol.Replay: ...
+    def ambient_settings(self) -> int:
+        """A hash of this thread's settings that change what a step records, such as autocast."""
+
     # Collectives
     def make_backend(self, group: protocol.Group, /) -> object: ...
     def launch_collective(

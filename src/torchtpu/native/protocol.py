@@ -209,8 +209,10 @@ class Segment(NamedTuple):
     donatable: Sequence[int]
     # How often the tape has been cut.
     cut_count: int
-    # Its executable has been launched `hot_after` times.
-    is_hot: bool
+    # Its scalar operands, apart from doubles.
+    words: Sequence[int]
+    # Set once its executable has been launched `hot_after` times: the words that have varied.
+    changed_words: Sequence[int] | None
     is_graph: bool
 
 
@@ -266,6 +268,10 @@ class Pending(Protocol):
     def wait(self) -> None: ...
 
 
+# Words that are compiled into a program, each with its position.
+Baked = tuple[tuple[int, int], ...]
+
+
 class Selection(NamedTuple):
     """With neither an executable nor a pending one, the segment runs op by op."""
 
@@ -273,6 +279,8 @@ class Selection(NamedTuple):
     # Whether the launcher may keep the answer.
     is_final: bool
     pending: Pending | None = None
+    # The launcher asks again for a segment that has other words.
+    baked: Baked = ()
 
 
 class Collective(Protocol):
@@ -321,6 +329,69 @@ class Group(Protocol):
     def end_batch(self) -> Launched: ...
 
 
+# Captures. They number the storages that their ops use.
+
+
+class Captured(NamedTuple):
+    # As in a `Segment`.
+    calls: Sequence[tuple[Any, Sequence[int]]]
+    inputs: Sequence[tuple[int, BufferType]]
+    # Each has the slot that ends up in the storage, which may be an input's.
+    outputs: Sequence[tuple[int, BufferType, int]]
+    is_padded: bool
+
+
+class Fingerprint(NamedTuple):
+    """Two captures with equal ones do the same."""
+
+    digest: int
+    # The storages that stay the same, slice starts, draws and the results' layouts.
+    structure: Sequence[int]
+    # The scalar operands. A *site* is a position among them.
+    numbers: Sequence[float]
+    # What was copied from the host.
+    uploads: Sequence[Tensor]
+
+
+class Replay(Protocol):
+    """A finished capture. It uses the same storages each time, but for those of `given` tensors,
+    which are passed in, and those that it made for `results`, which are new."""
+
+    def watch(self, tensors: Sequence[Tensor], /) -> None:
+        """It fits only while these keep their storages, layouts and, on the CPU, versions."""
+
+    def let_go(self) -> None:
+        """Stops keeping storages alive. It no longer fits once one of them has died."""
+
+    def fits(self, given: Sequence[Tensor], /) -> bool: ...
+    def append(
+        self, given: Sequence[Tensor], numbers: Sequence[tuple[int, float]], is_first: bool, /
+    ) -> list[Tensor]:
+        """Puts it on the tape with new numbers at some sites, and gives the results.
+
+        A first run stands for the captured call itself. It writes the very tensors that the call
+        made, and does not read CPU tensors again.
+        """
+
+    def written_given(self) -> list[int]: ...
+    def fingerprint(self) -> Fingerprint: ...
+    def segment(self) -> Segment | None:
+        """The one that the launcher is likely to ask for, unless there is nothing to run."""
+
+    def has_refused(self) -> bool: ...
+
+
+class Graph(Protocol):
+    """What `csrc/capture/graph.cpp` forwards the calls of a `torch.accelerator.Graph` to."""
+
+    def capture_begin(self) -> None: ...
+    def capture_end(self) -> None: ...
+    def instantiate(self) -> None: ...
+    def replay(self) -> None: ...
+    def reset(self) -> None: ...
+    def debug_dump(self, path: str, /) -> None: ...
+
+
 # Hooks
 
 
@@ -332,6 +403,8 @@ class EarlyHooks:
     start: Callable[[], None]
     # Dynamo's switch, which the core turns off around every other hook.
     set_eval_frame: Callable[[Any], Any]
+    # Gets `keep_graph`.
+    new_graph: Callable[[bool], Graph]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -346,6 +419,9 @@ class Hooks:
     make_plan: Callable[[PlanRequest], Plan]
     # For an op that the recorder has not claimed.
     run_unclaimed: Kernel
+    plan_replay: Callable[[Captured], Record]
+    # Gives these bounds to a buffer, of which the tensor is the whole.
+    pad_buffer: Callable[[Tensor, Sequence[int]], None]
     choose_executable: Callable[[Segment], Selection]
     upload: Callable[[memoryview, torch.dtype, Sequence[int]], Buffer]
     # Gives the bytes, as an object with Python's buffer protocol.

@@ -116,8 +116,8 @@ def observing(
     """Wrap the launcher's `choose_executable` hook."""
 
     def choose_observed(segment: Segment) -> Selection:
-        executable, is_final, _ = choose(segment)
+        executable, is_final, _, baked = choose(segment)
         observed = executable and Observed(executable, Program(segment.calls), ledger, notify)
-        return Selection(observed, is_final)
+        return Selection(observed, is_final, baked=baked)
 
     return choose_observed

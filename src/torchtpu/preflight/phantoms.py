@@ -32,7 +32,7 @@ class DryExecutable:
 
     def __init__(self, segment: Segment) -> None:
         program = Program(segment.calls)
-        self.outputs, self.donated = program.interface(segment.live, segment.donatable)
+        self.outputs, self.donated, _ = program.interface(segment.live, segment.donatable)
         self._results = program.result_types(self.outputs)
 
     def execute(self, arguments: list[Any]) -> "DryExecutable":

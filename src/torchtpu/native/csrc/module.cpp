@@ -3,6 +3,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "capture/replay.h"
 #include "device/copy.h"
 #include "device/generator.h"
 #include "device/registration.h"
@@ -82,6 +83,21 @@ bool exchange_in_graph(bool is_inside) {
   return was_inside;
 }
 
+std::tuple<size_t, size_t, bool> captured_so_far() {
+  const Capture* capture = Capture::current();
+  TORCH_INTERNAL_ASSERT(capture);
+  return {capture->nodes.size(), capture->operations.numbers.size(), capture->has_backward};
+}
+
+std::unique_ptr<Replay> end_capture(const std::vector<at::Tensor>& given, const std::vector<at::Tensor>& results) {
+  return std::make_unique<Replay>(given, results);
+}
+
+std::vector<at::Tensor> append_replay(Replay& replay, const std::vector<at::Tensor>& given,
+                                      const std::vector<std::pair<size_t, double>>& numbers, bool is_first) {
+  return replay.append(given, numbers, is_first);
+}
+
 }  // namespace
 }  // namespace torchtpu
 
@@ -124,6 +140,23 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("set_in_optimizer_step", set_in_optimizer_step);
   define("end_optimizer_step", end_optimizer_step);
   module.def("isolate_optimizer_steps", [] { settings.isolates_optimizer_steps = true; });
+
+  define("register_graph", register_graph);
+  define("begin_capture", Capture::begin);
+  module.def("is_capturing", [] { return Capture::current() != nullptr; });
+  define("captured_so_far", captured_so_far);
+  define("ambient_settings", ambient_settings);
+  define("refuse_in_capture", refuse_in_capture);
+  define("end_capture", end_capture);
+  py::class_<Replay>(module, "_Replay")
+      .def("watch", &Replay::watch)
+      .def("let_go", &Replay::let_go)
+      .def("fits", &Replay::fits)
+      .def("append", torch::wrap_pybind_function(append_replay))
+      .def("written_given", &Replay::written_given)
+      .def("fingerprint", &Replay::fingerprint)
+      .def("segment", &Replay::segment)
+      .def("has_refused", &Replay::has_refused);
 
   module.def("make_backend", make_backend);
   define("launch_collective", copy_by_collective);

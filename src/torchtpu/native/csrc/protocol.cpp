@@ -20,6 +20,7 @@ void set_early_hooks(py::handle early) {
   protocol_module = py::module_::import("torchtpu.native.protocol").release();
   current_hooks.start = early.attr("start");
   current_hooks.set_eval_frame = early.attr("set_eval_frame");
+  current_hooks.new_graph = early.attr("new_graph");
 }
 
 void set_hooks(py::handle later) {
@@ -29,6 +30,8 @@ void set_hooks(py::handle later) {
   current_hooks.is_host_work = later.attr("is_host_work");
   current_hooks.make_plan = later.attr("make_plan");
   current_hooks.run_unclaimed = later.attr("run_unclaimed");
+  current_hooks.plan_replay = later.attr("plan_replay");
+  current_hooks.pad_buffer = later.attr("pad_buffer");
   current_hooks.choose_executable = later.attr("choose_executable");
   current_hooks.upload = later.attr("upload");
   current_hooks.download = later.attr("download");

@@ -43,8 +43,9 @@ T field(py::handle object, const char* name) {
 py::tuple shape_to_python(c10::IntArrayRef shape);
 
 struct Hooks {
-  py::object start, set_eval_frame;
+  py::object start, set_eval_frame, new_graph;
   py::object find_operator, describe_parameters, describe_view, is_host_work, make_plan, run_unclaimed;
+  py::object plan_replay, pad_buffer;
   py::object choose_executable, upload, download, bytes_on_device, explain;
 };
 

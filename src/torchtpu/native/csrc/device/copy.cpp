@@ -6,6 +6,7 @@
 #include <ATen/native/Resize.h>
 #include <c10/util/ScopeExit.h>
 
+#include "capture/capture.h"
 #include "launch/launcher.h"
 #include "record/known.h"
 
@@ -91,7 +92,10 @@ void copy_on_device(const at::Tensor& target, const at::Tensor& source) {
       lock.lock();
     }
     // A source that may yet fail must not take the place of the target's contents.
-    if (!to.value || !from.value || from.value->on_device || from.value->staged.defined()) {
+    // A capture fails as a whole, but must leave a buffer of the type that it found.
+    const bool is_settled = Capture::current() ? from.value && to.type == from.type
+                                               : !from.value || from.value->on_device || from.value->staged.defined();
+    if (!to.value || is_settled) {
       to.assign(from.value);
       to.type = from.type;
       return;
@@ -100,7 +104,17 @@ void copy_on_device(const at::Tensor& target, const at::Tensor& source) {
   if (!copy_known(target, source)) record_copy(target, source);
 }
 
+// The copy's buffer has the tensor's own shape, and no padding.
+at::Tensor exact_copy(const at::Tensor& source) {
+  at::Tensor plain = at::empty(source.sizes(), source.options());
+  drops_padding = true;
+  const auto restore = c10::make_scope_exit([] { drops_padding = false; });
+  record_copy(plain, source);
+  return plain;
+}
+
 void copy_to_device(const at::Tensor& target, const at::Tensor& source) {
+  if (Capture* capture = Capture::current()) return copy_on_device(target, capture->upload(source, target.options()));
   if (!covers_storage(target) || !is_plain(target) || source.numel() != target.numel()) {
     at::Tensor uploaded = at::empty(source.sizes(), target.options());
     copy_to_device(uploaded, source);
@@ -164,6 +178,12 @@ at::Tensor download(const PyRef& buffer, const BufferType& type) {
 }
 
 void copy_to_host(const at::Tensor& target, const at::Tensor& source) {
+  if (Capture::current()) {
+    refuse_in_capture("A read of a tensor's values by the host",
+                      "That is what .item(), .cpu(), print and `if tensor` do, and ops whose result's shape depends on values, "
+                      "such as nonzero, unique and indexing by a mask. Return the tensor and read it after the step, or keep "
+                      "shapes fixed with torch.where or masked_fill.");
+  }
   const size_t storage_bytes = cell_of(source).nbytes;
   const bool can_be_sliced = !has_tpu_limits || source.scalar_type() != at::kComplexDouble;
   if (can_be_sliced && storage_bytes > std::max(kSmallBufferBytes, 2 * source.nbytes())) {
@@ -210,6 +230,7 @@ c10::Scalar read_scalar(const at::Tensor& tensor) {
 }
 
 void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::handle collective, bool is_reduction) {
+  refuse_in_capture("A collective", "Call it outside the captured step.");
   // Every rank's buffer must have one type, however its tensor lies in its storage.
   at::Tensor plain = source;
   upload_staged(source);
@@ -219,16 +240,18 @@ void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::
     return cell.value && !cell.value->staged.defined() && cell.type == BufferType::of(source);
   };
   if (!source.is_contiguous() || !is_plain(source) || !covers_storage(source) || !is_buffer()) {
-    plain = at::empty(source.sizes(), source.options());
-    drops_padding = true;
-    const auto restore = c10::make_scope_exit([] { drops_padding = false; });
-    record_copy(plain, source);
+    plain = exact_copy(source);
   }
   const Reading reading(plain);
   const auto value = std::make_shared<Value>(BufferType::of(result).bytes_on_device());
   value->is_replicated = is_reduction && tape.has_gradients;
   launch_collective(*reading.value, value, collective);
   assign(result, value, BufferType::of(result));
+}
+
+void give_exact_buffer(const at::Tensor& whole) {
+  const Reading copied(exact_copy(whole));
+  assign(whole, copied.value, copied.type);
 }
 
 void upload_staged(const at::Tensor& tensor) {

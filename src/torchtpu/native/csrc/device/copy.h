@@ -11,6 +11,9 @@ c10::Scalar read_scalar(const at::Tensor& tensor);
 // Fills the new, contiguous `result` by a collective of `source`.
 void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::handle collective, bool is_reduction);
 
+// Gives the storage a buffer that it shares with no other, in the shape of this view of it.
+void give_exact_buffer(const at::Tensor& whole);
+
 // Sends a storage's staged bytes to the device. Raw ones are typed as the tensor that first uses them.
 void upload_staged(const at::Tensor& tensor);
 

@@ -3,6 +3,7 @@
 #include <ATen/EmptyTensor.h>
 
 #include "cache.h"
+#include "capture/capture.h"
 #include "device/storage.h"
 
 namespace torchtpu {
@@ -15,9 +16,12 @@ class Generator final : public c10::GeneratorImpl {
  public:
   Generator() : c10::GeneratorImpl(this_device(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)) {}
 
-  void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
+  void set_current_seed(uint64_t seed) override {
+    refuse_seeding();
+    state_ = {seed, 0};
+  }
   uint64_t current_seed() const override { return state_.seed; }
-  void set_offset(uint64_t offset) override { state_.offset = offset; }
+  void set_offset(uint64_t offset) override { move_to({state_.seed, offset}); }
   uint64_t get_offset() const override { return state_.offset; }
 
   uint64_t seed() override {
@@ -29,7 +33,14 @@ class Generator final : public c10::GeneratorImpl {
     at::detail::check_rng_state(state);
     TORCH_CHECK(state.numel() == sizeof(State), "A tpu RNG state has ", sizeof(State), " bytes, but this one has ",
                 state.numel(), ". Pass what torch.tpu.get_rng_state() returned.");
-    std::memcpy(&state_, state.data(), sizeof(State));
+    State next;
+    std::memcpy(&next, state.data(), sizeof(State));
+    // Checkpointing goes back to a state that the step has been in.
+    if (Capture* capture = Capture::current()) {
+      const GeneratorUse& use = capture->note_use(*this);
+      if (next.seed != use.seed || next.offset - use.first_offset > use.furthest) refuse_seeding();
+    }
+    move_to(next);
   }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
@@ -48,6 +59,13 @@ class Generator final : public c10::GeneratorImpl {
   struct State {
     uint64_t seed, offset;
   } state_{c10::default_rng_seed_val, 0};
+
+  void move_to(State next) {
+    if (Capture* capture = Capture::current()) capture->note_use(*this);
+    state_ = next;
+  }
+
+  static void refuse_seeding() { refuse_in_capture("Seeding a generator", "Seed it outside the captured step."); }
 };
 
 }  // namespace
@@ -63,8 +81,11 @@ const at::Generator& default_generator() {
   return generator;
 }
 
-std::pair<uint64_t, uint64_t> reserve_draws(const std::optional<at::Generator>& chosen, int draws) {
-  at::Generator generator = chosen && chosen->defined() ? *chosen : default_generator();
+const at::Generator& chosen_or_default(const std::optional<at::Generator>& chosen) {
+  return chosen && chosen->defined() ? *chosen : default_generator();
+}
+
+std::pair<uint64_t, uint64_t> reserve_draws(at::Generator generator, int draws) {
   TORCH_CHECK(generator.device().type() == kDeviceType, "Expected a 'tpu' device type for generator but found '",
               generator.device().type(), "'. Use torch.Generator('tpu'), or draw there and move the result.");
   std::lock_guard lock(generator.mutex());

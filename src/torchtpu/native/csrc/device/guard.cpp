@@ -3,6 +3,7 @@
 
 #include <chrono>
 
+#include "capture/capture.h"
 #include "device/registration.h"
 #include "launch/launcher.h"
 
@@ -47,6 +48,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getDefaultStream(c10::Device) const override { return stream_with_id(0); }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override { return getNewStream(device, 0); }
   bool queryStream(const c10::Stream&) const override { return is_idle(); }
+  // It overrides nothing in PyTorch 2.11.
+  bool isStreamCapturing(const c10::Stream&) const { return Capture::current(); }
   void synchronizeStream(const c10::Stream&) const override { synchronize(); }
 
   c10::Stream exchangeStream(c10::Stream stream) const override {

@@ -10,6 +10,8 @@ void register_accelerator();
 void register_tensor_kernels();
 void register_autocast();
 void register_refusals();
+// Call it once the device has its name.
+void register_graph();
 
 // Registrations last as long as their library, and these are never destroyed.
 inline torch::Library& library(const std::string& name, c10::DispatchKey key = c10::DispatchKey::PrivateUse1) {

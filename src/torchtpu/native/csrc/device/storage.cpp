@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "cache.h"
+#include "capture/capture.h"
 #include "launch/launcher.h"
 
 namespace torchtpu {
@@ -208,10 +209,14 @@ bool has_cell(const at::Tensor& tensor) {
 
 Cell& cell_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.data_ptr();
-  if (auto* cell = pointer.cast_context<Cell>(delete_cell)) return *cell;
+  if (auto* cell = pointer.cast_context<Cell>(delete_cell)) {
+    Capture* capture = Capture::current();
+    return capture ? capture->stand_in_for(storage, *cell) : *cell;
+  }
   // Serialization wraps our address in a storage of its own.
   static auto& empty = immortal<Cell>();
   if (storage.nbytes() == 0) return empty;
+  refuse_in_capture("Saving a tensor", "Save it outside the captured step.");
   std::lock_guard lock(memory.mutex);
   for (Cell* cell = memory.end.below; cell != &memory.end; cell = cell->below) {
     if (cell->address == reinterpret_cast<uintptr_t>(pointer.get())) return *cell;

@@ -87,6 +87,7 @@ struct Cell {
 
 // False for the stand-ins that tracing makes, which only claim to be on the device.
 bool has_cell(const at::Tensor& tensor);
+// To a thread that is capturing, it gives a stand-in.
 Cell& cell_of(const c10::Storage& storage);
 inline Cell& cell_of(const at::Tensor& tensor) { return cell_of(tensor.storage()); }
 

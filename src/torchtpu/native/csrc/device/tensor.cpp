@@ -8,6 +8,7 @@
 #include <ATen/native/TensorFactories.h>
 #include <ATen/native/transformers/attention.h>
 
+#include "capture/capture.h"
 #include "device/copy.h"
 #include "device/registration.h"
 #include "record/tape.h"
@@ -148,6 +149,9 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
   ensure_started();
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
   if (nbytes == storage.nbytes()) return;
+  if (const Capture* capture = Capture::current(); capture && storage.nbytes() > 0 && cell_of(storage).serial <= capture->storages_before) {
+    refuse_in_capture("Resizing the storage of an older tensor", "Give it its size before the capture.");
+  }
   const c10::Storage resized(c10::Storage::use_byte_size_t(), nbytes, device_allocator(), true);
   std::unique_lock lock(tape.mutex);
   const bool has_data = cell_of(storage).value != nullptr;
@@ -166,6 +170,7 @@ void resize_storage(const c10::Storage& storage, size_t nbytes) {
   }
   storage.set_data_ptr_noswap(std::move(resized.mutable_data_ptr()));
   storage.set_nbytes(nbytes);
+  cell_of(storage);  // A capture learns where the cell has gone.
 }
 
 void register_tensor_kernels() {

@@ -23,7 +23,7 @@ Executable::Executable(py::object executable)
       words(executable, "words"),
       doubles(executable, "doubles") {}
 
-Choice::Choice(py::handle selection) {
+Choice::Choice(py::handle selection) : baked_(field<decltype(baked_)>(selection, "baked")) {
   if (py::object pending = selection.attr("pending"); !pending.is_none()) pending_ = hold(std::move(pending));
   else executable_.emplace(selection.attr("executable"));
 }
@@ -58,15 +58,21 @@ bool Choice::has_become_hot() const {
   return executable_ && executable_->hot_after > 0 && executable_->launches >= executable_->hot_after;
 }
 
+bool Choice::accepts(const Segment& segment) const {
+  if (baked_.empty()) return true;
+  const Scalars scalars = segment.scalars();
+  return std::ranges::all_of(baked_, [&](const auto& word) { return scalars.words[word.first] == word.second; });
+}
+
 ChoicePtr choose_for(const Segment& segment) {
   const ChoicePtr* known = choices.find(segment.key);
   const bool is_hot = known && (*known)->has_become_hot();
-  if (known && !is_hot && !(*known)->has_failed()) return *known;
+  if (known && !is_hot && !(*known)->has_failed() && (*known)->accepts(segment)) return *known;
 
   RECORD_FUNCTION("torchtpu::compile", c10::ArrayRef<const c10::IValue>{});
   std::optional<CollectorPause> pause(std::in_place);
   PlanningScope scope;
-  const py::object description = segment.to_python(is_hot);
+  const py::object description = is_hot ? segment.to_python((*known)->executable()->words.changed()) : segment.to_python();
   pause.reset();
   const py::object selection = hooks().choose_executable(description);
   if (selection.attr("executable").is_none() && selection.attr("pending").is_none()) return nullptr;

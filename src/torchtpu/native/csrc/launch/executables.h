@@ -29,6 +29,9 @@ class ScalarOperand {
     if (!upload_) return;
     const size_t nbytes = numbers.size() * sizeof(Number);
     if (!array_ || std::memcmp(last_.data(), numbers.data(), nbytes) != 0) {
+      for (size_t i = 0; i < last_.size(); ++i) {
+        if (last_[i] != numbers[i]) has_changed_.resize(last_.size()), has_changed_[i] = true;
+      }
       std::memcpy(staging_, numbers.data(), nbytes);
       array_ = hold(handle(upload_)());
       last_ = numbers.vec();
@@ -36,7 +39,16 @@ class ScalarOperand {
     arguments.append(handle(array_));
   }
 
+  std::vector<size_t> changed() const {
+    std::vector<size_t> positions;
+    for (size_t i = 0; i < has_changed_.size(); ++i) {
+      if (has_changed_[i]) positions.push_back(i);
+    }
+    return positions;
+  }
+
  private:
+  std::vector<bool> has_changed_;
   Number* staging_ = nullptr;
   PyRef upload_, array_;
   std::vector<Number> last_;
@@ -65,9 +77,12 @@ class Choice {
   // Once it is ready. Raises the compiler's error, or gives null to run the segment op by op.
   Executable* executable();
   bool has_become_hot() const;
+  // Whether the segment has the words that are baked into the program.
+  bool accepts(const Segment& segment) const;
   bool has_failed() const { return has_failed_; }
 
  private:
+  std::vector<std::pair<size_t, uint32_t>> baked_;
   PyRef pending_;
   std::optional<Executable> executable_;
   bool has_failed_ = false;

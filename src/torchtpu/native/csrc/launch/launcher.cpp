@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "capture/capture.h"
 #include "launch/executables.h"
 #include "launch/failures.h"
 #include "launch/progress.h"
@@ -58,11 +59,7 @@ void execute(const Segment& segment, Executable& executable) {
   check_room_for(executable.working_bytes);
   py::list arguments;
   for (const Value* input : segment.inputs) arguments.append(handle(input->buffer));
-  Scalars scalars;
-  for (const Node* node : segment.nodes) {
-    scalars.words.append(node->scalars.words);
-    scalars.doubles.append(node->scalars.doubles);
-  }
+  const Scalars scalars = segment.scalars();
   executable.words.add_to(arguments, scalars.words);
   executable.doubles.add_to(arguments, scalars.doubles);
 
@@ -228,6 +225,7 @@ void launch_everything(bool waits_for_programs = true) {
 }  // namespace
 
 void launch_due() {
+  if (Capture::current()) return;
   if (settings.mode == Mode::Debug) return synchronize();
   LaunchLock lock;
   launch_due_segments(/*waits_for_programs=*/false);
@@ -256,6 +254,7 @@ void flush_when_backward_ends() {
 
 void synchronize() {
   ensure_started();
+  if (Capture::current()) refuse_in_capture("Waiting for the device", "Synchronize, or time it, outside the captured step.");
   LaunchLock lock;
   launch_everything();
   note_wait();

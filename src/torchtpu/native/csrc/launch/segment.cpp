@@ -3,7 +3,7 @@
 namespace torchtpu {
 
 Segment::Segment(c10::ArrayRef<Node*> segment_nodes, bool is_behind_queue) : nodes(segment_nodes) {
-  static uint64_t segments = 0;
+  static std::atomic<uint64_t> segments = 0;
   const uint64_t serial = ++segments;
   const auto number = [&](Value& value, int slot) {
     value.segment = serial;
@@ -56,8 +56,16 @@ Segment::Segment(c10::ArrayRef<Node*> segment_nodes, bool is_behind_queue) : nod
   key.add({static_cast<int64_t>(live.size()), static_cast<int64_t>(donatable.size())});
 }
 
-py::object Segment::to_python(bool is_hot) const {
-  using namespace py::literals;
+Scalars Segment::scalars() const {
+  Scalars all;
+  for (const Node* node : nodes) {
+    all.words.append(node->scalars.words);
+    all.doubles.append(node->scalars.doubles);
+  }
+  return all;
+}
+
+py::list Segment::calls_to_python() const {
   const int64_t* word = key.data();
   py::list calls;
   for (const Node* node : nodes) {
@@ -65,9 +73,16 @@ py::object Segment::to_python(bool is_hot) const {
     word = first + node->inputs.size();
     calls.append(py::make_tuple(handle(node->plan->step), std::vector<int64_t>(first, word)));
   }
-  return protocol("Segment")("calls"_a = calls, "live"_a = std::vector<int>(live.begin(), live.end()),
+  return calls;
+}
+
+py::object Segment::to_python(const std::optional<std::vector<size_t>>& changed_words) const {
+  using namespace py::literals;
+  const auto words = scalars().words;
+  return protocol("Segment")("calls"_a = calls_to_python(), "live"_a = std::vector<int>(live.begin(), live.end()),
                              "donatable"_a = std::vector<int>(donatable.begin(), donatable.end()),
-                             "cut_count"_a = tape.cut_count(), "is_hot"_a = is_hot,
+                             "cut_count"_a = tape.cut_count(), "words"_a = std::vector<uint32_t>(words.begin(), words.end()),
+                             "changed_words"_a = changed_words,
                              "is_graph"_a = std::ranges::all_of(nodes, &Node::in_graph));
 }
 

@@ -12,8 +12,10 @@ struct Segment {
 
   bool is_dead() const { return live.empty() && !has_checks; }
 
-  // Needs the GIL.
-  py::object to_python(bool is_hot) const;
+  Scalars scalars() const;
+  // These need the GIL. For a hot executable, the second is told which of its words have ever changed.
+  py::list calls_to_python() const;
+  py::object to_python(const std::optional<std::vector<size_t>>& changed_words = {}) const;
 
   c10::ArrayRef<Node*> nodes;
   c10::SmallVector<Value*, 8> inputs, produced;

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 
+#include "capture/capture.h"
 #include "device/registration.h"
 
 namespace torchtpu {
@@ -139,7 +140,7 @@ bool succeeds(Function function) {
 bool can_be_known(c10::ScalarType dtype, size_t nbytes) {
   return c10::isIntegralType(dtype, /*includeBool=*/true) && !c10::isBarebonesUnsignedType(dtype) &&
          nbytes <= kMostKnownElements * c10::elementSize(dtype) && settings.computes_known &&
-         settings.mode != Mode::Debug && !in_graph && !drops_padding;
+         settings.mode != Mode::Debug && !in_graph && !drops_padding && !Capture::current();
 }
 
 bool are_known(c10::ArrayRef<const at::Tensor*> tensors) {

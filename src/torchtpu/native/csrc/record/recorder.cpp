@@ -2,12 +2,15 @@
 
 #include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/native/Resize.h>
 #include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 
 #include <bit>
 
+#include "capture/capture.h"
 #include "device/copy.h"
 #include "device/generator.h"
 #include "launch/failures.h"
@@ -52,7 +55,8 @@ bool is_same_double(const c10::IValue& first, const c10::IValue& second) {
 
 Padding padding_policy() {
   if (drops_padding || settings.check_finite) return Padding::Drop;
-  const bool may_seek = (settings.mode != Mode::Debug || in_graph) && !in_optimizer_step;
+  const Capture* capture = Capture::current();
+  const bool may_seek = (in_graph || (capture ? capture->seeks_padding : settings.mode != Mode::Debug)) && !in_optimizer_step;
   return std::min(settings.padding.load(), may_seek ? Padding::Seek : Padding::Keep);
 }
 
@@ -307,7 +311,7 @@ Scalars pack_scalars(const c10::OperatorHandle& op, const Plan& plan, const Call
     else append_wide(scalars, call.numbers[i].toLong());
   }
   if (plan.draws > 0) {
-    const auto [seed, offset] = reserve_draws(call.generator, plan.draws);
+    const auto [seed, offset] = reserve_draws(chosen_or_default(call.generator), plan.draws);
     append_wide(scalars, seed);
     append_wide(scalars, offset);
   }
@@ -323,29 +327,48 @@ bool is_forward_pass(const Call& call) {
 bool append_node(const std::shared_ptr<const Plan>& plan, Scalars&& scalars, const Call& call,
                  c10::ArrayRef<Cell*> cells) {
   Node& node = tape.start_node();
-  node.plan = plan;
   node.thread = current_thread();
   node.storages_before = call.storages_before;
   node.scalars = std::move(scalars);
-  for (int tensor : plan->inputs) node.inputs.push_back(cells[tensor]->value);
-  // Count the reads first, so that a replaced buffer is seen to be held by the tape.
-  for (const ValuePtr& input : node.inputs) {
-    ++input->readers;
-    node.is_replicated |= input->is_replicated;
-  }
-  if (node.is_replicated) node.is_replicated = !tape.in_isolated_step && !is_forward_pass(call);
-  for (const Plan::Output& output : plan->outputs) {
-    Cell& cell = *cells[output.tensor];
-    const ValuePtr& value = node.outputs.emplace_back(std::make_shared<Value>(output.nbytes));
-    value->is_replicated = node.is_replicated;
-    if (cell.value && cell.type == output.type) {
-      node.replaced.push_back({cell.value, value, cell.serial});
-      ++cell.value->readers;
-    }
-    cell.assign(value);
-    cell.type = output.type;
+  node.connect(plan, cells);
+  const auto is_replicated = [](const ValuePtr& input) { return input->is_replicated; };
+  if (std::ranges::any_of(node.inputs, is_replicated) && !tape.in_isolated_step && !is_forward_pass(call)) {
+    node.is_replicated = true;
+    for (const ValuePtr& output : node.outputs) output->is_replicated = true;
   }
   return tape.finish_node();
+}
+
+void append_to_capture(Capture& capture, const std::shared_ptr<const Plan>& plan, Scalars&& scalars, const Call& call,
+                       c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<Cell*> cells) {
+  std::vector<const c10::IValue*> leaves;
+  for (const c10::IValue& argument : arguments) {
+    for (const c10::IValue& leaf : argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) leaves.push_back(&leaf);
+  }
+  std::vector<at::Tensor> sources;
+  for (int position : call.operand_leaves) {
+    const c10::IValue& leaf = *leaves[position];
+    const bool is_users = leaf.isTensor() && !leaf.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+    sources.push_back(is_users ? leaf.toTensor() : at::Tensor());
+  }
+  Node& node = capture.nodes.emplace_back();
+  node.scalars = std::move(scalars);
+  node.connect(plan, cells);
+  capture.note_operands(call.numbers, sources, plan->draws > 0 ? chosen_or_default(call.generator) : at::Generator());
+}
+
+// Autograd adds gradients in place or not by their reference counts, which planning raises. With
+// one form for both, that does not change a captured program.
+bool adds_gradients_apart(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+  static const auto add_in_place = c10::Dispatcher::singleton().findSchemaOrThrow("aten::add_", "Tensor");
+  if (op != add_in_place || torch::autograd::get_current_graph_task_id() == -1) return false;
+  const auto arguments = torch::jit::last(stack, 3);
+  at::Tensor total = arguments[0].toTensor();
+  const at::Tensor& other = arguments[1].toTensor();
+  if (total.sizes() != other.sizes() || total.dtype() != other.dtype() || !has_cell(total)) return false;
+  copy(total, at::add(total, other, arguments[2].toScalar()), false);
+  torch::jit::drop(stack, 2);
+  return true;
 }
 
 void replace_arguments(const Plan& plan, const Call& call, c10::ArrayRef<at::Tensor> created,
@@ -391,6 +414,13 @@ void resize_outputs(const Plan& plan, const Call& call) {
 
 }  // namespace
 
+uint64_t ambient_settings() {
+  const at::Context& context = at::globalContext();
+  return KeyHash()({c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled(), at::autocast::is_autocast_enabled(kDeviceType),
+                    static_cast<int64_t>(at::autocast::get_autocast_dtype(kDeviceType)), static_cast<int64_t>(matmul_precision()),
+                    static_cast<int64_t>(c10::get_default_dtype_as_scalartype()), context.deterministicAlgorithms()});
+}
+
 void forget_unsettled_plans() {
   std::lock_guard lock(tape.mutex);
   const auto is_unsettled = [](const auto& plan) {
@@ -425,6 +455,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
   if (torch::jit::tracer::isTracing() && op.hasKernelForDispatchKey(kComposite)) {
     return op.callBoxedForDispatchKey(kComposite, *stack);
   }
+  if (Capture::current() && adds_gradients_apart(op, *stack)) return;
   if (!described_) describe(op);
   const auto arguments = torch::jit::last(*stack, parameters_.size());
   const Call call(this, arguments, parameters_, !is_pointwise_);
@@ -469,8 +500,13 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
           sizes, strides, device_allocator(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype));
       operands.cells.push_back(&cell_of(created.back()));
     }
-    const bool is_due =
-        plan->step && append_node(plan, pack_scalars(op, *plan, call, operands), call, operands.cells);
+    bool is_due = false;
+    if (plan->step) {
+      Scalars scalars = pack_scalars(op, *plan, call, operands);
+      Capture* capture = Capture::current();
+      if (capture) append_to_capture(*capture, plan, std::move(scalars), call, arguments, operands.cells);
+      else is_due = append_node(plan, std::move(scalars), call, operands.cells);
+    }
     // The mutex orders these, so no atomic addition is needed.
     counters.ops.store(counters.ops.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     lock.unlock();

@@ -25,6 +25,29 @@ void note_one_reader_less(const Value& value) {
 
 }  // namespace
 
+void Node::connect(const std::shared_ptr<const Plan>& its_plan, c10::ArrayRef<Cell*> cells) {
+  plan = its_plan;
+  for (int tensor : plan->inputs) inputs.push_back(cells[tensor]->value);
+  // Count the reads first, so that a replaced buffer is seen to be held by the tape.
+  for (const ValuePtr& input : inputs) ++input->readers;
+  for (const Plan::Output& output : plan->outputs) {
+    Cell& cell = *cells[output.tensor];
+    const ValuePtr& value = outputs.emplace_back(std::make_shared<Value>(output.nbytes));
+    if (cell.value && cell.type == output.type) {
+      replaced.push_back({cell.value, value, cell.serial});
+      ++cell.value->readers;
+    }
+    cell.assign(value);
+    cell.type = output.type;
+  }
+}
+
+void Tape::finish_replay() {
+  nodes_.back().follows_backward = true;  // Like backward passes, replays must not pile up.
+  end_segment(nodes_.size() - 1);
+  cut();
+}
+
 bool Tape::finish_node() {
   Node& node = nodes_.back();
   const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;

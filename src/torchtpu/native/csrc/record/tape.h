@@ -53,6 +53,9 @@ struct Node {
     uint64_t storage;
   };
 
+  // Reads the plan's inputs from these cells, and points its outputs' cells at new values.
+  void connect(const std::shared_ptr<const Plan>& plan, c10::ArrayRef<Cell*> cells);
+
   std::shared_ptr<const Plan> plan;
   c10::SmallVector<ValuePtr, 4> inputs;
   c10::SmallVector<ValuePtr, 2> outputs;
@@ -74,6 +77,8 @@ class Tape {
   Node& start_node() { return nodes_.emplace_back(); }
   // Takes over the node's reads of its inputs. Returns whether a segment is now due.
   bool finish_node();
+  // The same for a replay, which is due at once.
+  void finish_replay();
   // The first op after a backward pass belongs to a new iteration, even while it is planned.
   void count_finished_backward();
   // Ends the last segment, and makes every segment due.

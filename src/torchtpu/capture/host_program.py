@@ -1,0 +1,101 @@
+"""Writes down the host's arithmetic as it runs, so that a replay can repeat it on new values.
+
+An optimizer works out its step size in Python, from its learning rate and its step count.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Compiled = Callable[[], list[float] | None]
+
+
+class Traced(float):
+    """A float that knows the variable which holds it in a `HostProgram`."""
+
+    program: "HostProgram"
+    variable: str
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (plain(self),)
+
+    __hash__ = float.__hash__
+
+
+def plain(value: Any) -> Any:
+    if isinstance(value, Traced):
+        return float.__float__(value)
+    return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+
+
+def _method(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Traced, *others: Any) -> Any:
+        if not all(isinstance(other, int | float) for other in others):
+            return NotImplemented
+        return self.program.call(function, *((*others, self) if is_reflected else (self, *others)))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
+    setattr(Traced, f"__{_name}__", _method(getattr(operator, _name)))
+    setattr(Traced, f"__r{_name}__", _method(getattr(operator, _name), is_reflected=True))
+for _name in ("neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Traced, f"__{_name}__", _method(getattr(operator, _name)))
+for _function in (bool, int, round):
+    setattr(Traced, f"__{_function.__name__}__", _method(_function))
+
+
+class HostProgram:
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._constants: dict[str, Any] = {}
+        self._tensors: dict[int, tuple[str, torch.Tensor]] = {}
+        self._is_open = True
+
+    def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = function(*plain(args), **{key: plain(value) for key, value in kwargs.items()})
+        return self.note(result, function, *args, **kwargs)
+
+    def note(self, result: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """For a call that has been made. Any result but a float or a tensor must come again."""
+        if not self._is_open:
+            return result
+        named = (f"{key}={self._text(value)}" for key, value in kwargs.items())
+        call = f"{self._text(function)}({', '.join([*map(self._text, args), *named])})"
+        variable = f"v{len(self._lines)}"
+        self._lines.append(f"{variable} = {call}")
+        if isinstance(result, float):
+            result = Traced(result)
+            result.program, result.variable = self, variable
+        elif torch.is_tensor(result):
+            self._tensors[id(result)] = variable, result
+        elif isinstance(result, list | tuple) and all(map(torch.is_tensor, result)):
+            self._tensors |= {id(t): (f"{variable}[{i}]", t) for i, t in enumerate(result)}
+        elif result is not None:
+            self.require_equal(variable, result)
+        return result
+
+    def require_equal(self, variable: str, other: Any) -> None:
+        self._lines.append(f"if {variable} != {self._text(other)}: return None")
+
+    def compile(self, results: Sequence[Traced]) -> Compiled:
+        """The function gives None where the Python would have gone another way."""
+        lines = [*self._lines, f"return {self._text(list(results))}"]
+        self._is_open = False
+        exec("def run():\n    " + "\n    ".join(lines), self._constants)
+        compiled: Compiled = self._constants.pop("run")
+        return compiled
+
+    def _text(self, value: Any) -> str:
+        if isinstance(value, Traced) and value.program is self:
+            return value.variable
+        if id(value) in self._tensors:
+            return self._tensors[id(value)][0]
+        if type(value) in (list, tuple):
+            items = "".join(f"{self._text(item)}, " for item in value)
+            return f"[{items}]" if type(value) is list else f"({items})"
+        self._constants[name := f"c{len(self._constants)}"] = value
+        return name

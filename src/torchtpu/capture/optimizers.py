@@ -1,0 +1,224 @@
+"""Follows optimizers and schedulers through a capture, so that their numbers go on changing."""
+
+import collections
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.overrides import TorchFunctionMode
+
+from torchtpu.capture.host_program import Compiled, HostProgram, Traced, plain
+from torchtpu.native import core
+from torchtpu.ops.kit.trees import leaves, tensors_in
+
+_READS_VALUE = {"item", "tolist", "__float__", "__int__", "__index__", "__bool__"}
+
+
+def settings_of(optimizer: Optimizer) -> dict[tuple[int, str], Any]:
+    """The numbers that the host has, by group and name."""
+    return {
+        (index, name): value.item() if _is_host_scalar(value) else value
+        for index, group in enumerate(optimizer.param_groups)
+        for name, value in group.items()
+        if isinstance(value, int) or _has_floats(value) or _is_host_scalar(value)
+    }
+
+
+def _has_floats(value: object) -> bool:
+    if type(value) is tuple:
+        return all(isinstance(item, float) for item in value)
+    return isinstance(value, float)
+
+
+def _is_host_scalar(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.numel() == 1
+
+
+class _DeviceCall(NamedTuple):
+    # The capture's numbers that came from it.
+    sites: range
+    traced: Sequence[Traced]
+    constants: Sequence[float]
+
+
+class HostWork:
+    """What the host does in each replay."""
+
+    def __init__(self, tracer: "Tracer", sites: Sequence[int], program: Compiled) -> None:
+        self._sites, self._program, self._counters = sites, program, tracer.counters
+        self._optimizers = list(tracer.optimizers)
+        self.scheduler_steps = tracer.scheduler_steps
+
+    def settings(self) -> list[Any]:
+        return [value for each in self._optimizers for value in settings_of(each).values()]
+
+    def advance(self, is_trial: bool = False) -> list[tuple[int, float]] | None:
+        """The step's numbers by site. If they cannot be worked out, nothing changes."""
+        before, numbers = [counter.item() for counter in self._counters], None
+        with contextlib.suppress(ArithmeticError, LookupError, TypeError):
+            numbers = self._program()
+        if is_trial or numbers is None:
+            for counter, value in zip(self._counters, before, strict=True):
+                counter.fill_(value)
+        return None if numbers is None else list(zip(self._sites, numbers, strict=True))
+
+
+class Tracer(TorchFunctionMode):
+    """It is a mode only within an optimizer's step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.optimizers: dict[Optimizer, None] = {}
+        # The groups' entries and the CPU tensors that the host's program reads.
+        self.settings: list[tuple[dict[str, Any], str]] = []
+        self.counters: list[torch.Tensor] = []
+        self.scheduler_steps: list[Callable[[], None]] = []
+        self.obstacle: str | None = None
+        # As `HostWork.settings` would have given them before the step.
+        self.first_settings: list[Any] = []
+        self._program = HostProgram()
+        self._calls: list[_DeviceCall] = []
+        self._depth = 0
+        self._in_step = contextlib.ExitStack()
+        self._expected: dict[Optimizer, Any] = {}
+        self._scheduled: set[Optimizer] = set()
+        self._in_scheduler = False
+
+    @contextlib.contextmanager
+    def following(
+        self, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler]
+    ) -> Iterator[None]:
+        self._expected = {optimizer: settings_of(optimizer) for optimizer in optimizers}
+        epochs = [getattr(scheduler, "last_epoch", None) for scheduler in schedulers]
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
+            for scheduler in schedulers:
+                step = functools.partial(self._step_scheduler, scheduler, scheduler.step)
+                stack.enter_context(mock.patch.object(scheduler, "step", step))
+            stack.enter_context(self._in_step)
+            yield
+        for optimizer in self._expected:
+            self._expect_settings(optimizer)
+        for scheduler, epoch in zip(schedulers, epochs, strict=True):
+            has_stepped = getattr(scheduler, "last_epoch", None) != epoch
+            if has_stepped and scheduler.optimizer not in self._scheduled:
+                self.obstacle = "it steps a scheduler by another name than scheduler.step()"
+
+    def finish(self, numbers: Sequence[float]) -> HostWork:
+        """Finds which of the capture's numbers came from the host's program."""
+        found: dict[int, Traced] = {}
+        for call in self._calls:
+            by_value = collections.defaultdict(list)
+            for traced in call.traced:
+                by_value[plain(traced)].append(traced)
+            for value, (first, *others) in by_value.items():
+                sites = [site for site in call.sites if numbers[site] == value]
+                # Equal numbers cannot be told apart, so they must stay equal.
+                for other in others:
+                    self._program.require_equal(first.variable, other)
+                if not sites or value in call.constants:
+                    self._program.require_equal(first.variable, value)
+                else:
+                    found |= dict.fromkeys(sites, first)
+        return HostWork(self, list(found), self._program.compile(list(found.values())))
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        first = core().captured_so_far()[1]
+        result = func(*args, **kwargs)
+        given = list(leaves([args, [*kwargs.values()]]))
+        if not (tensors := tensors_in([given, result])):
+            return result
+        if not all(tensor.is_cpu for tensor in tensors):
+            traced = [x for x in given if isinstance(x, Traced)]
+            traced += [self._program.call(float, x) for x in given if _is_host_scalar(x)]
+            constants = [x for x in given if type(x) in (int, float)]
+            sites = range(first, core().captured_so_far()[1])
+            self._calls += [_DeviceCall(sites, traced, constants)] if traced else []
+        elif result is None or tensors_in(result) or func.__name__ in _READS_VALUE:
+            return self._program.note(result, func, *args, **kwargs)
+        return result
+
+    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if torch.compiler.is_compiling() or not core().is_capturing():
+            return
+        if optimizer in self._scheduled:
+            self.obstacle = "it steps a scheduler before its optimizer"
+        if optimizer not in self.optimizers:
+            self.optimizers[optimizer] = None
+            self.first_settings += map(plain, settings_of(optimizer).values())
+        self._depth += 1
+        if self._depth > 1:  # A subclass or a wrapper calls the step within.
+            return
+        self._expect_settings(optimizer)
+        values = (value for state in optimizer.state.values() for value in state.values())
+        self.counters += filter(_is_host_scalar, values)
+        for group in optimizer.param_groups:
+            self.counters += filter(_is_host_scalar, group.values())
+            for name in [name for name, value in group.items() if _has_floats(value)]:
+                self._in_step.enter_context(self._traced_setting(group, name))
+        self._in_step.enter_context(self)
+
+    def _after_step(self, *_: object) -> None:
+        if not torch.compiler.is_compiling() and core().is_capturing():
+            self._depth -= 1
+            if self._depth == 0:
+                self._in_step.close()
+
+    @contextlib.contextmanager
+    def _traced_setting(self, group: dict[str, Any], name: str) -> Iterator[None]:
+        value, read = group[name], self._program.call
+        self.settings.append((group, name))
+        traced = group[name] = (
+            tuple(read(_item, group, name, index) for index in range(len(value)))
+            if isinstance(value, tuple)
+            else read(_item, group, name)
+        )
+        try:
+            yield
+        finally:
+            group[name] = value if group[name] is traced else plain(group[name])
+
+    def _step_scheduler(
+        self, scheduler: LRScheduler, step: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        if self._in_scheduler:
+            return step(*args, **kwargs)
+        self._expect_settings(scheduler.optimizer)
+        self._in_scheduler, before = True, core().captured_so_far()
+        try:
+            step(*args, **kwargs)
+        finally:
+            self._in_scheduler = False
+        if args or kwargs or core().captured_so_far() != before:
+            self.obstacle = "it steps a scheduler that takes arguments or writes a tpu tensor"
+        self.scheduler_steps.append(step)
+        self._scheduled.add(scheduler.optimizer)
+        self._expected[scheduler.optimizer] = settings_of(scheduler.optimizer)
+        return None
+
+    def _expect_settings(self, optimizer: Optimizer) -> None:
+        settings = settings_of(optimizer)
+        for (group, name), value in self._expected.setdefault(optimizer, settings).items():
+            if settings.get((group, name)) != value:
+                self.obstacle = f"it sets the {name} of {type(optimizer).__name__}"
+
+
+def _item(group: dict[str, Any], *keys: Any) -> float:
+    value = functools.reduce(operator.getitem, keys, group)
+    if not isinstance(value, int | float):
+        raise TypeError("The setting is no longer a number.")
+    return float(value)

@@ -1,0 +1,195 @@
+"""One run of a step's Python, kept so that later calls can do without it."""
+
+import contextlib
+import dataclasses
+import gc
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from torchtpu.capture.arguments import Arguments
+from torchtpu.capture.guards import Before, Guards, is_plain_tensor, is_same
+from torchtpu.capture.optimizers import Tracer
+from torchtpu.capture.reachable import Reachable
+from torchtpu.capture.tallies import Tallies
+from torchtpu.integrations.transformers import aware_of_capture
+from torchtpu.native import core
+
+Numbers = list[tuple[int, float]]
+
+
+@dataclasses.dataclass
+class Knowledge:
+    """What the recordings of one function have learned about it."""
+
+    function: Callable[..., Any]
+    names: set[str] = dataclasses.field(default_factory=set)
+    # They stepped, but the function's names do not lead to them.
+    hidden_optimizers: list[Any] = dataclasses.field(default_factory=list)
+    tallies: Tallies = dataclasses.field(default_factory=Tallies)
+
+    def search(self, arguments: Arguments) -> Reachable:
+        roots = [self.function, *arguments.objects, *self.hidden_optimizers]
+        return Reachable(roots, self.names, self.tallies.lists.values())
+
+
+class Recording:
+    def __init__(self) -> None:
+        # Why its Python must run again, however alike two runs are.
+        self.obstacle: str | None = None
+        # Which of the optimizers' settings two recordings in a row have shown it to follow. None
+        # until it has agreed with another at all.
+        self._followed: set[int] | None = None
+
+    def make(self, knowledge: Knowledge, arguments: Arguments, seeks_padding: bool) -> Any:
+        """Runs the function, and then all that it recorded. Returns its result."""
+        before, tracer = Before(knowledge.search(arguments)), Tracer()
+        found = before.reachable
+        core().begin_capture(seeks_padding)
+        try:
+            with (
+                _without_new_cycles(),
+                aware_of_capture(),
+                knowledge.tallies.watching(found),
+                tracer.following(found.optimizers, found.schedulers),
+            ):
+                result, has_changed_arguments = arguments.call(knowledge.function)
+                result = self._take_apart(result)
+            self._compare(knowledge, arguments, before, tracer)
+        except BaseException:
+            # The Python so far has had its effects, and the tensors must keep in step with it.
+            self._replay = core().end_capture(arguments.tensors, [])
+            self._run_first(arguments, arguments.tensors.copy())
+            raise
+        given = arguments.tensors + self._guards.old
+        self._replay = core().end_capture(given, self._results + self._guards.new)
+        self._finish(tracer, has_changed_arguments)
+        del before, found
+        self._run_first(arguments, given)
+        return result
+
+    def _take_apart(self, result: Any) -> Any:
+        leaves, self._spec = pytree.tree_flatten(result)
+        self._positions = [at for at, leaf in enumerate(leaves) if is_plain_tensor(leaf)]
+        needing = [at for at in self._positions if leaves[at].grad_fn]
+        if needing and not core().captured_so_far()[2]:
+            self.obstacle = "its result needs gradients: call backward() in it, or use no_grad()"
+        elif needing:
+            for at in needing:
+                leaves[at] = leaves[at].detach()
+            result = pytree.tree_unflatten(leaves, self._spec)
+        self._results = [leaves[at] for at in self._positions]
+        self._leaves = [None if is_plain_tensor(leaf) else leaf for leaf in leaves]
+        return result
+
+    def _compare(
+        self, knowledge: Knowledge, arguments: Arguments, before: Before, tracer: Tracer
+    ) -> None:
+        after = knowledge.search(arguments)
+        traced = {(id(group), name) for group, name in tracer.settings}
+        unguarded = traced | knowledge.tallies.unused.keys()
+        self._guards = Guards(before, after, unguarded, tracer.counters)
+        knowledge.tallies.learn(before.reachable, after)
+        if hidden := [each for each in tracer.optimizers if each not in after.optimizers]:
+            knowledge.hidden_optimizers += hidden
+            self.obstacle = "it uses a new optimizer"
+        # The capture cannot tell an argument from the same tensor under another name.
+        named = {t.untyped_storage() for t in before.reachable.tensors if is_plain_tensor(t)}
+        tensors = enumerate(arguments.tensors)
+        self._pinned = [(at, t) for at, t in tensors if t.untyped_storage() in named]
+
+    def _finish(self, tracer: Tracer, has_changed_arguments: bool) -> None:
+        self._replay.watch(self._guards.watched)
+        self._fingerprint = self._replay.fingerprint()
+        self._host = tracer.finish(self._fingerprint.numbers)
+        self._settings = tracer.first_settings
+        self.has_grown = self._guards.has_grown
+        self.obstacle = self._guards.obstacle or tracer.obstacle or self.obstacle
+        if has_changed_arguments:
+            self.obstacle = "it changes a list or a dict that it is given"
+        if self._replay.has_refused():
+            self.obstacle = "it catches the error of something that cannot be captured"
+        self._guards.old, self._guards.new, self._guards.watched, self._results = [], [], [], []
+
+    def _run_first(self, arguments: Arguments, given: list[torch.Tensor]) -> None:
+        self._written = set(self._replay.written_given())
+        self._replay.append(given, [], True)
+        self._replay.let_go()
+        given.clear()
+        core().launch_due()
+        arguments.write_back(self._written)
+
+    def fit(self, arguments: Arguments) -> list[torch.Tensor] | str:
+        """The tensors to replay it on, or else the name of what has changed."""
+        if changed := self._guards.change():
+            return changed
+        if any(arguments.tensors[at] is not tensor for at, tensor in self._pinned):
+            return "an argument that the step also uses by another name"
+        if (carried := self._guards.carried()) is None:
+            return "the set of tensors that have gradients"
+        given = arguments.tensors + carried
+        return given if self._replay.fits(given) else "a tensor's storage, layout or requires_grad"
+
+    @property
+    def is_proven(self) -> bool:
+        return self._followed is not None and self._changed(self._host.settings()) <= self._followed
+
+    def _changed(self, settings: list[Any]) -> set[int]:
+        return {
+            at for at, differs in enumerate(map(operator.ne, settings, self._settings)) if differs
+        }
+
+    def numbers(self, is_trial: bool = False) -> Numbers | None:
+        return self._host.advance(is_trial)
+
+    def difference_from(self, earlier: "Recording", predicted: Numbers) -> str | None:
+        """What a replay of the earlier one would have got wrong. If nothing, this one is proven."""
+        ours, theirs = self._fingerprint, earlier._fingerprint
+        expected = list(theirs.numbers)
+        for site, number in predicted:
+            expected[site] = number
+        if ours.digest != theirs.digest:
+            return "it runs other ops in each call"
+        if ours.structure != theirs.structure:
+            return "it uses other tensors or slices in each call"
+        if repr(list(map(float, ours.numbers))) != repr(list(map(float, expected))):
+            return "it uses a Python number that changes in each call"
+        if not all(map(_has_same_bytes, ours.uploads, theirs.uploads)):
+            return "it copies other data from the host in each call"
+        if self._spec != earlier._spec or not all(map(is_same, self._leaves, earlier._leaves)):
+            return "it returns something that changes, and is not a tpu tensor"
+        self._followed = (earlier._followed or set()) | earlier._changed(self._settings)
+        return None
+
+    def replay(self, arguments: Arguments, given: list[torch.Tensor], numbers: Numbers) -> Any:
+        tensors = self._replay.append(given, numbers, False)
+        self._guards.put_back(tensors[len(self._positions) :])
+        given.clear()  # The old gradients make room for the new ones.
+        core().launch_due()
+        arguments.write_back(self._written)
+        for step in self._host.scheduler_steps:
+            step()
+        leaves = self._leaves.copy()
+        for at, tensor in zip(self._positions, tensors, strict=False):
+            leaves[at] = tensor
+        return self._spec.unflatten(leaves)
+
+
+def _has_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch.equal(*(tensor.cpu().flatten().view(torch.uint8) for tensor in (first, second)))
+
+
+@contextlib.contextmanager
+def _without_new_cycles() -> Iterator[None]:
+    """A tensor that only waits for the collector would be one more output of the program."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+        gc.collect(0)
+    finally:
+        if was_enabled:
+            gc.enable()

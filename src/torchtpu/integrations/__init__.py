@@ -1,0 +1,1 @@
+"""Bridges into other libraries' internals, one file for each library."""

@@ -1,0 +1,96 @@
+#include "capture/capture.h"
+
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include "launch/failures.h"
+
+namespace torchtpu {
+
+Capture* Capture::of_this_thread() { return owner_ == current_thread() && !active_->is_paused_ ? active_ : nullptr; }
+
+void Capture::begin(bool seeks_padding) {
+  ensure_started();
+  TORCH_CHECK(!active_, "tpu is already capturing, and captures cannot overlap. End the other one first.");
+  at::autocast::clear_cache();  // Or a weight that was cast earlier would never be cast again.
+  active_ = new Capture(seeks_padding);
+  owner_ = current_thread();
+}
+
+std::unique_ptr<Capture> Capture::end() {
+  TORCH_CHECK(current(), "tpu is not capturing on this thread. Call capture_begin() first.");
+  at::autocast::clear_cache();
+  owner_ = 0;
+  std::unique_ptr<Capture> capture(std::exchange(active_, nullptr));
+  for (GeneratorUse& use : capture->operations.generators) {
+    use.distance = use.generator.get_offset() - use.first_offset;
+    use.generator.set_offset(use.first_offset);
+  }
+  return capture;
+}
+
+Cell& Capture::stand_in_for(const c10::Storage& storage, Cell& cell) {
+  if (cell.nbytes == 0) return cell;
+  const auto [found, is_new] = shadows.try_emplace(cell.serial);
+  Shadow& shadow = found->second;
+  // Resizing moves a cell to another storage.
+  if (shadow.storage._unsafe_get_target() != storage.unsafeGetStorageImpl()) shadow.storage = storage.getWeakStorageImpl();
+  if (!is_new) return shadow.cell;
+  shadow.cell.type = cell.type;
+  shadow.cell.nbytes = cell.nbytes;
+  shadow.cell.serial = cell.serial;
+  if (cell.serial <= storages_before || cell.value) {
+    shadow.older = storage;
+    shadow.type_before = cell.type;
+    shadow.cell.assign(shadow.before = std::make_shared<Value>(cell.nbytes));
+  }
+  return shadow.cell;
+}
+
+at::Tensor Capture::upload(const at::Tensor& source, const at::TensorOptions& options) {
+  is_paused_ = true;
+  const auto resume = c10::make_scope_exit([&] { is_paused_ = false; });
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return operations.copies.emplace_back(HostCopy{source, at::empty(source.sizes(), options).copy_(source)}).uploaded;
+}
+
+GeneratorUse& Capture::note_use(const c10::GeneratorImpl& generator) {
+  for (GeneratorUse& use : operations.generators) {
+    if (use.generator.unsafeGetGeneratorImpl() == &generator) return use;
+  }
+  at::Generator held(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(const_cast<c10::GeneratorImpl*>(&generator)));
+  return operations.generators.emplace_back(GeneratorUse{held, generator.current_seed(), generator.get_offset()});
+}
+
+void Capture::note_operands(c10::ArrayRef<c10::Scalar> numbers, c10::ArrayRef<at::Tensor> sources,
+                            const at::Generator& generator) {
+  const Plan& plan = *nodes.back().plan;
+  has_backward |= torch::autograd::get_current_graph_task_id() != -1;
+  auto& [words, doubles] = operations.scalars;
+  words.append(nodes.back().scalars.words);
+  doubles.append(nodes.back().scalars.doubles);
+  // A node's scalars end with its numbers, and then its seed and offset.
+  size_t word = words.size(), wide = doubles.size();
+  if (plan.draws > 0) {
+    word -= 4;
+    GeneratorUse& use = note_use(*generator.unsafeGetGeneratorImpl());
+    const uint64_t offset = words[word + 2] | uint64_t{words[word + 3]} << 32;
+    operations.draws.push_back({word, static_cast<size_t>(&use - operations.generators.data()), offset - use.first_offset});
+    use.furthest = std::max(use.furthest, generator.get_offset() - use.first_offset);
+  }
+  for (size_t i = plan.numbers.size(); i-- > 0;) {
+    const c10::ScalarType type = plan.numbers[i].packed_as;
+    const size_t position = type == at::kDouble ? --wide : word -= type == at::kFloat ? 1 : 2;
+    operations.numbers.push_back({position, type, numbers[i], sources[i]});
+  }
+}
+
+void refuse_in_capture(const std::string& what, const std::string& remedy) {
+  Capture* capture = Capture::current();
+  if (!capture) return;
+  capture->has_refused = true;
+  TORCH_CHECK(false, what, " cannot be captured, since a replay runs on the tpu alone. ", remedy);
+}
+
+}  // namespace torchtpu

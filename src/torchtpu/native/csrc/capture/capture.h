@@ -1,0 +1,95 @@
+// While a thread captures, its ops are kept here and not on the tape. They see stand-ins for the
+// storages' cells, so a capture changes nothing.
+#pragma once
+
+#include <ATen/core/Generator.h>
+
+#include <map>
+
+#include "record/tape.h"
+
+namespace torchtpu {
+
+// A storage that the captured ops have used.
+struct Shadow {
+  Cell cell;
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage{c10::intrusive_ptr<c10::StorageImpl>()};
+  // These three are set if the storage is older than the capture. `before` stands for its contents.
+  c10::Storage older;
+  ValuePtr before;
+  BufferType type_before;
+};
+
+// One scalar operand, and its position among the words or the doubles.
+struct NumberSite {
+  size_t position;
+  c10::ScalarType packed_as;
+  c10::Scalar value;
+  // The 0-d CPU tensor that it was read from, if any.
+  at::Tensor source;
+};
+
+// Where one op's seed and offset are among the words, and how far that is into its generator's draws.
+struct DrawSite {
+  size_t position, generator;
+  uint64_t distance;
+};
+
+struct GeneratorUse {
+  at::Generator generator;
+  uint64_t seed, first_offset;
+  // Beyond the first: the furthest that it went, and where it ended.
+  uint64_t furthest = 0, distance = 0;
+};
+
+// A copy from the host, which has filled `uploaded`.
+struct HostCopy {
+  at::Tensor source, uploaded;
+};
+
+// What a replay needs besides the storages.
+struct Operations {
+  Scalars scalars;
+  std::vector<NumberSite> numbers;
+  std::vector<DrawSite> draws;
+  std::vector<GeneratorUse> generators;
+  std::vector<HostCopy> copies;
+};
+
+class Capture {
+ public:
+  // Null unless this thread is capturing, or runs the backward pass of one that is.
+  static Capture* current() { return owner_.load(std::memory_order_relaxed) ? of_this_thread() : nullptr; }
+  static void begin(bool seeks_padding);
+  // Also puts the generators back.
+  static std::unique_ptr<Capture> end();
+
+  Cell& stand_in_for(const c10::Storage& storage, Cell& cell);
+  // Gives the device's copy of a host tensor, which exists outside the capture.
+  at::Tensor upload(const at::Tensor& source, const at::TensorOptions& options);
+  // Call it before the generator moves.
+  GeneratorUse& note_use(const c10::GeneratorImpl& generator);
+  // For the last node. Each source is the CPU tensor of one of the numbers, or undefined.
+  void note_operands(c10::ArrayRef<c10::Scalar> numbers, c10::ArrayRef<at::Tensor> sources, const at::Generator& generator);
+
+  const bool seeks_padding;
+  const uint64_t storages_before = storages_made;
+  std::deque<Node> nodes;
+  // By the serial of the real cell.
+  std::map<uint64_t, Shadow> shadows;
+  Operations operations;
+  bool has_refused = false, has_backward = false;
+
+ private:
+  explicit Capture(bool seeks_padding) : seeks_padding(seeks_padding) {}
+  static Capture* of_this_thread();
+
+  inline static std::atomic<ThreadId> owner_ = 0;
+  inline static Capture* active_ = nullptr;
+  bool is_paused_ = false;
+};
+
+// Raises if this thread is capturing. `what` is the subject of a sentence.
+void refuse_in_capture(const std::string& what, const std::string& remedy);
+
+}  // namespace torchtpu

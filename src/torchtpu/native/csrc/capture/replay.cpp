@@ -1,0 +1,309 @@
+#include "capture/replay.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <bit>
+
+#include "device/copy.h"
+#include "launch/failures.h"
+#include "launch/launcher.h"
+#include "launch/segment.h"
+
+namespace torchtpu {
+namespace {
+
+at::Tensor tensor_on(const c10::Storage& storage, caffe2::TypeMeta dtype, at::IntArrayRef sizes, at::IntArrayRef strides,
+                     int64_t offset) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage),
+                                                               c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), dtype);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
+}
+
+// A program takes buffers of one type, and reuses the memory of those that it overwrites.
+bool suits(const Cell& cell, const BufferType& type, bool is_written) {
+  return cell.value && !cell.value->staged.defined() && cell.type == type && !(is_written && cell.value->cells > 1);
+}
+
+void make_suit(const c10::Storage& storage, const BufferType& type, bool is_written) {
+  const auto does_suit = [&] {
+    std::lock_guard lock(tape.mutex);
+    return suits(cell_of(storage), type, is_written);
+  };
+  if (does_suit()) return;
+  const at::Tensor whole = tensor_on(storage, c10::scalarTypeToTypeMeta(type.dtype), type.shape, c10::contiguous_strides(type.shape), 0);
+  const BufferType present = buffer_type(whole);
+  if (does_suit()) return;
+  const bool has_its_shape = present.dtype == type.dtype && present.shape == type.shape;
+  if (has_its_shape && present != type && pad_on_host(whole, type.bounds, true)) return;
+  if (!has_its_shape || present == type || type.bounds.empty()) give_exact_buffer(whole);
+  if (!type.bounds.empty()) {
+    PlanningScope scope;
+    hooks().pad_buffer(whole, type.bounds);
+  }
+  TORCH_INTERNAL_ASSERT(does_suit());
+}
+
+void write_wide(Scalars& scalars, size_t position, uint64_t number) {
+  scalars.words[position] = number, scalars.words[position + 1] = number >> 32;
+}
+
+void write_number(Scalars& scalars, const NumberSite& site, const c10::Scalar& number) {
+  if (site.packed_as == at::kDouble) scalars.doubles[site.position] = number.toDouble();
+  else if (site.packed_as == at::kFloat) scalars.words[site.position] = std::bit_cast<uint32_t>(number.toFloat());
+  else write_wide(scalars, site.position, number.toLong());
+}
+
+// Nothing else can write it, since it was made for the copy, as by torch.tensor([...], device="tpu").
+bool is_constant(const at::Tensor& source) {
+  return source.use_count() == 1 && source.storage().use_count() == 1 && source.storage().resizable();
+}
+
+uint32_t version_on_host(const at::Tensor& tensor) { return tensor.is_cpu() && !tensor.is_inference() ? tensor._version() : 0; }
+
+}  // namespace
+
+Replay::Placement::Placement(const at::Tensor& tensor, size_t binding)
+    : binding(binding),
+      dtype(tensor.dtype()),
+      sizes(tensor.sizes()),
+      strides(tensor.strides()),
+      offset(tensor.storage_offset()),
+      is_conj(tensor.is_conj()),
+      is_neg(tensor.is_neg()) {}
+
+bool Replay::Placement::describes(const at::Tensor& tensor) const {
+  return tensor.dtype() == dtype && tensor.sizes() == sizes && tensor.strides() == strides &&
+         tensor.storage_offset() == offset && tensor.is_conj() == is_conj && tensor.is_neg() == is_neg;
+}
+
+Replay::Watched::Watched(const at::Tensor& tensor)
+    : tensor(tensor),
+      placement(tensor, 0),
+      storage(tensor.storage().getWeakStorageImpl()),
+      requires_grad(tensor.requires_grad()),
+      version(version_on_host(tensor)) {}
+
+bool Replay::Watched::is_unchanged() const {
+  return tensor.storage().unsafeGetStorageImpl() == storage._unsafe_get_target() && placement.describes(tensor) &&
+         tensor.requires_grad() == requires_grad && version_on_host(tensor) == version;
+}
+
+Replay::Replay(const std::vector<at::Tensor>& given, const std::vector<at::Tensor>& results) {
+  const std::unique_ptr<Capture> capture = Capture::end();
+  has_refused_ = capture->has_refused;
+  operations_ = std::move(capture->operations);
+  for (const at::Tensor& tensor : given) {
+    bindings_[given_.emplace_back(tensor, bind(tensor.storage())).binding].kind = Binding::Kind::Given;
+  }
+  for (const at::Tensor& tensor : results) {
+    Binding& binding = bindings_[results_.emplace_back(tensor, bind(tensor.storage())).binding];
+    const Cell& cell = cell_of(tensor);
+    const bool is_new = cell.nbytes == 0 || (cell.serial > capture->storages_before && !cell.value);
+    if (is_new && binding.kind == Binding::Kind::Fixed) binding.kind = Binding::Kind::Fresh;
+  }
+  plan(*capture);
+  numbering_.clear();
+}
+
+size_t Replay::bind(const c10::Storage& storage) {
+  const auto [found, is_new] = numbering_.try_emplace(storage.unsafeGetStorageImpl(), bindings_.size());
+  if (is_new) bindings_.push_back({Binding::Kind::Fixed, storage.nbytes(), storage.getWeakStorageImpl(), storage});
+  return found->second;
+}
+
+void Replay::plan(Capture& capture) {
+  using namespace py::literals;
+  Nodes nodes;
+  for (Node& node : capture.nodes) nodes.push_back(&node);
+  const Segment segment(nodes, false);
+  std::unordered_map<const Value*, int> slots;
+  std::vector<const Value*> inputs(segment.inputs.begin(), segment.inputs.end());
+  for (const auto* values : {&segment.inputs, &segment.produced}) {
+    for (const Value* value : *values) slots[value] = value->slot;
+  }
+
+  std::vector<std::tuple<int, size_t, const Shadow*>> written;
+  std::unordered_map<const Value*, const Shadow*> origins;
+  for (const auto& [serial, shadow] : capture.shadows) {
+    origins[shadow.before.get()] = &shadow;
+    const c10::Storage storage(shadow.storage.lock());
+    const Value* value = shadow.cell.value.get();
+    if (!value || value == shadow.before.get() || !storage || cell_of(storage).serial != serial) continue;
+    // A copy of a whole tensor only shares its value.
+    if (slots.try_emplace(value, -1 - static_cast<int>(inputs.size())).second) inputs.push_back(value);
+    Binding& binding = bindings_[bind(storage)];
+    binding.is_written = true, binding.is_older = shadow.before != nullptr;
+    written.emplace_back(slots[value], bind(storage), &shadow);
+  }
+  std::ranges::stable_sort(written, {}, [](const auto& item) { return std::get<0>(item); });
+
+  py::list read, outputs;
+  for (const Value* input : inputs) {
+    const Shadow& shadow = *origins.at(input);
+    read.append(py::make_tuple(bind(shadow.older), input_types_.emplace_back(shadow.type_before).to_python()));
+  }
+  for (const auto& [slot, binding, shadow] : written) outputs.append(py::make_tuple(binding, shadow->cell.type.to_python(), slot));
+  PlanningScope scope;
+  const bool is_padded = std::ranges::any_of(nodes, [](const Node* node) { return node->plan->is_padded; });
+  plan_ = std::make_shared<Plan>(hooks().plan_replay(protocol("Captured")(
+      "calls"_a = segment.calls_to_python(), "inputs"_a = read, "outputs"_a = outputs, "is_padded"_a = is_padded)));
+}
+
+void Replay::watch(const std::vector<at::Tensor>& tensors) {
+  for (const at::Tensor& tensor : tensors) watched_.emplace_back(tensor);
+}
+
+void Replay::let_go() {
+  for (Binding& binding : bindings_) binding.held = {};
+}
+
+// Empty if the given tensors do not fit.
+std::vector<c10::Storage> Replay::storages_for(const std::vector<at::Tensor>& given) const {
+  if (given.size() != given_.size()) return {};
+  std::vector<c10::Storage> storages(bindings_.size());
+  ska::flat_hash_map<const c10::StorageImpl*, size_t> of_given(2 * given.size());
+  // One storage may stand for two, unless either is written.
+  const auto can_share = [&](size_t first, size_t second) {
+    return first == second || !(bindings_[first].is_written || bindings_[second].is_written);
+  };
+  for (size_t i = 0; i < given.size(); ++i) {
+    if (!has_cell(given[i]) || !given_[i].describes(given[i])) return {};
+    const size_t binding = given_[i].binding;
+    const c10::Storage& storage = given[i].storage();
+    if (storages[binding] && !storages[binding].is_alias_of(storage)) return {};
+    if (!can_share(of_given.emplace(storage.unsafeGetStorageImpl(), binding).first->second, binding)) return {};
+    storages[binding] = storage;
+  }
+  for (size_t i = 0; i < bindings_.size(); ++i) {
+    if (bindings_[i].kind == Binding::Kind::Fresh) continue;
+    if (bindings_[i].kind == Binding::Kind::Fixed) storages[i] = c10::Storage(bindings_[i].storage.lock());
+    if (!storages[i] || storages[i].nbytes() != bindings_[i].nbytes) return {};
+    const auto shared = of_given.find(storages[i].unsafeGetStorageImpl());
+    if (shared != of_given.end() && !can_share(shared->second, i)) return {};
+  }
+  return storages;
+}
+
+bool Replay::fits(const std::vector<at::Tensor>& given) const {
+  return std::ranges::all_of(watched_, &Watched::is_unchanged) && storages_for(given).size() == bindings_.size();
+}
+
+Scalars Replay::next_scalars(const std::vector<std::pair<size_t, double>>& numbers, bool is_first) {
+  Scalars scalars = operations_.scalars;
+  for (const NumberSite& site : operations_.numbers) {
+    if (!is_first && site.source.defined()) write_number(scalars, site, site.source.item());
+  }
+  for (const auto& [site, number] : numbers) write_number(scalars, operations_.numbers.at(site), number);
+  for (GeneratorUse& use : operations_.generators) {
+    std::lock_guard lock(use.generator.mutex());
+    use.seed = use.generator.current_seed(), use.first_offset = use.generator.get_offset();
+    use.generator.set_offset(use.first_offset + use.distance);
+  }
+  for (const DrawSite& site : operations_.draws) {
+    const GeneratorUse& use = operations_.generators[site.generator];
+    write_wide(scalars, site.position, use.seed);
+    write_wide(scalars, site.position + 2, use.first_offset + site.distance);
+  }
+  return scalars;
+}
+
+std::vector<at::Tensor> Replay::append(const std::vector<at::Tensor>& given,
+                                       const std::vector<std::pair<size_t, double>>& numbers, bool is_first) {
+  ensure_started();
+  refuse_in_capture("A replay", "Capture the function itself.");
+  std::vector<c10::Storage> storages = storages_for(given);
+  TORCH_CHECK(storages.size() == bindings_.size(),
+              "The storage of a tensor that this graph uses has been resized since the capture. Capture it again.");
+  for (const HostCopy& host : operations_.copies) {
+    at::Tensor uploaded = host.uploaded;
+    if (!is_first && !is_constant(host.source)) copy(uploaded, host.source, false);
+  }
+  for (size_t i = 0; i < input_types_.size(); ++i) {
+    make_suit(storages[plan_->inputs[i]], input_types_[i], bindings_[plan_->inputs[i]].is_written);
+  }
+  c10::SmallVector<Cell*, 8> cells;
+  for (size_t i = 0; i < bindings_.size(); ++i) {
+    if (!storages[i] && is_first) storages[i] = bindings_[i].held;
+    if (!storages[i]) storages[i] = c10::Storage(c10::Storage::use_byte_size_t(), bindings_[i].nbytes, device_allocator(), true);
+    cells.push_back(&cell_of(storages[i]));
+  }
+  Scalars scalars = next_scalars(numbers, is_first);
+  if (plan_->step) {
+    std::lock_guard lock(tape.mutex);
+    for (size_t i = 0; i < bindings_.size(); ++i) {
+      // The last replay's results make room for the new ones.
+      if (bindings_[i].is_written && !bindings_[i].is_older) cells[i]->assign(nullptr);
+    }
+    Node& node = tape.start_node();
+    node.thread = current_thread();
+    node.storages_before = storages_made;
+    node.scalars = std::move(scalars);
+    node.connect(plan_, cells);
+    tape.finish_replay();
+  }
+  ++counters.ops, ++counters.iteration;
+
+  std::vector<at::Tensor> results;
+  for (const Placement& result : results_) {
+    results.push_back(tensor_on(storages[result.binding], result.dtype, result.sizes, result.strides, result.offset));
+    if (result.is_conj) results.back()._set_conj(true);
+    if (result.is_neg) results.back()._set_neg(true);
+  }
+  return results;
+}
+
+std::vector<size_t> Replay::written_given() const {
+  std::vector<size_t> positions;
+  for (size_t i = 0; i < given_.size(); ++i) {
+    if (bindings_[given_[i].binding].is_written) positions.push_back(i);
+  }
+  return positions;
+}
+
+py::object Replay::fingerprint() const {
+  using namespace py::literals;
+  Scalars rest = operations_.scalars;
+  py::list numbers, uploads;
+  for (const NumberSite& site : operations_.numbers) {
+    write_number(rest, site, 0);
+    numbers.append(site.value.isFloatingPoint() ? py::cast(site.value.toDouble()) : py::cast(site.value.toLong()));
+  }
+  for (const DrawSite& site : operations_.draws) {
+    write_wide(rest, site.position, reinterpret_cast<uintptr_t>(operations_.generators[site.generator].generator.unsafeGetGeneratorImpl()));
+    write_wide(rest, site.position + 2, site.distance);
+  }
+  std::vector<int64_t> structure(rest.words.begin(), rest.words.end());
+  structure.insert(structure.end(), plan_->inputs.begin(), plan_->inputs.end());
+  for (const Plan::Output& output : plan_->outputs) structure.push_back(output.tensor);
+  for (const GeneratorUse& use : operations_.generators) structure.push_back(use.distance);
+  for (const Placement& result : results_) {
+    structure.insert(structure.end(), {static_cast<int64_t>(result.binding), result.offset, result.is_conj, result.is_neg});
+    for (const auto* part : {&result.sizes, &result.strides}) structure.insert(structure.end(), part->begin(), part->end());
+  }
+  ska::flat_hash_set<const c10::StorageImpl*> uploaded;
+  for (const HostCopy& host : operations_.copies) {
+    uploaded.insert(host.uploaded.storage().unsafeGetStorageImpl());
+    uploads.append(host.uploaded);
+  }
+  for (const Binding& binding : bindings_) {
+    const c10::StorageImpl* storage = binding.storage._unsafe_get_target();
+    structure.push_back(binding.kind == Binding::Kind::Fixed && !uploaded.count(storage) ? reinterpret_cast<int64_t>(storage) : 0);
+  }
+  return protocol("Fingerprint")("digest"_a = plan_->digest, "structure"_a = structure, "numbers"_a = numbers, "uploads"_a = uploads);
+}
+
+py::object Replay::segment() const {
+  if (!plan_->step) return py::none();
+  Node node;
+  std::vector<Cell> cells(bindings_.size());
+  c10::SmallVector<Cell*, 8> pointers;
+  for (Cell& cell : cells) pointers.push_back(&cell);
+  for (int input : plan_->inputs) cells[input].assign(std::make_shared<Value>(0));
+  node.scalars = operations_.scalars;
+  node.connect(plan_, pointers);
+  Node* only = &node;
+  return Segment(only, false).to_python();
+}
+
+}  // namespace torchtpu

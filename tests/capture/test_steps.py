@@ -1,0 +1,391 @@
+"""`torch.tpu.capture` gives the results of the function that it wraps."""
+
+import copy
+import functools
+import gc
+import random
+import types
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn, optim
+from torch.optim import lr_scheduler
+
+from benchmarks.models import GPT, mlp
+from tests.helpers import assert_same, compiles_of
+
+pytestmark = pytest.mark.filterwarnings("error:The captured step")
+CLOSE = {"atol": 1e-5, "rtol": 1e-4}
+
+
+def is_replayed(call):
+    """Whether the call is one op, and so ran none of its Python."""
+    torch.tpu.synchronize()
+    torch.tpu.reset_stats()
+    call()
+    return torch.tpu.stats().ops == 1
+
+
+def compare(job, **tolerances):
+    """Runs `job(wrap)` with and without capture, from the same seeds."""
+    results = []
+    for wrap in (lambda step: step, torch.tpu.capture):
+        torch.manual_seed(0)
+        random.seed(0)
+        results.append(job(wrap))
+    assert_same(*reversed(results), **(CLOSE | tolerances))
+
+
+def batch(rows=4):
+    return torch.randn(rows, 8).to("tpu")
+
+
+def training(model, optimizer, scheduler=None):
+    def step(x):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
+        return loss
+
+    return step
+
+
+OPTIMIZERS = {
+    "sgd": functools.partial(optim.SGD, momentum=0.9, weight_decay=0.1),
+    "adam": optim.Adam,
+    "adam one by one": functools.partial(optim.Adam, foreach=False, amsgrad=True),
+    "adamw": optim.AdamW,
+    "adamw fused": functools.partial(optim.AdamW, fused=True),
+    "adamw capturable": functools.partial(optim.AdamW, capturable=True),
+    "adamw with a tensor": lambda p, lr: optim.AdamW(p, torch.tensor(lr), foreach=False),
+    **{name: getattr(optim, name) for name in ("RMSprop", "Adagrad", "Adamax", "NAdam", "RAdam")},
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_stock_optimizers_follow_their_schedule(name):
+    def job(wrap):
+        model = mlp(8, 1).to("tpu")
+        optimizer = OPTIMIZERS[name](model.parameters(), lr=0.05)
+        scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 20)
+        step = wrap(training(model, optimizer, scheduler))
+        losses = [step(batch()) for _ in range(12)]
+        assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture)
+        grads = [weight.grad for weight in model.parameters()]
+        state = optimizer.state_dict()["state"]
+        return losses, model.state_dict(), grads, state, scheduler.get_last_lr()
+
+    compare(job)
+
+
+@pytest.mark.parametrize("inside", [True, False])
+@pytest.mark.parametrize("schedule", ["steps", "one cycle", "groups"])
+def test_schedules_that_change_late_or_change_more(schedule, inside):
+    def job(wrap):
+        model = mlp(8, 1).to("tpu")
+        optimizer = optim.AdamW([{"params": [weight]} for weight in model.parameters()], 0.05)
+        scheduler = {
+            "steps": lambda: lr_scheduler.StepLR(optimizer, 6),
+            "one cycle": lambda: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=20),
+            "groups": lambda: lr_scheduler.LambdaLR(
+                optimizer, [lambda t: min(t, 8) / 8, lambda t: t / 8]
+            ),
+        }[schedule]()
+        step = wrap(training(model, optimizer, scheduler if inside else None))
+        for _ in range(14):
+            step(batch())
+            if not inside:
+                scheduler.step()
+        assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture)
+        return model.state_dict(), scheduler.last_epoch
+
+    compare(job)
+
+
+@pytest.mark.parametrize("mode", ["strict", "fused"])
+def test_a_model_with_dropout_batch_norm_and_autocast(mode):
+    def job(wrap):
+        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout()).to("tpu")
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        model.forward = torch.autocast("tpu")(model.forward)
+        step = wrap(training(model, optimizer))
+        return [step(batch()) for _ in range(6)], model.state_dict(), torch.rand(2, device="tpu")
+
+    with torch.tpu.set_eager_mode(mode):
+        compare(job, atol=2e-2, rtol=2e-2)
+
+
+def test_a_compiled_model_within_the_step():
+    def job(wrap):
+        model = nn.Sequential(mlp(8, 2), nn.Dropout()).to("tpu")
+        step = wrap(training(torch.compile(model), optim.Adam(model.parameters())))
+        losses = [step(batch()) for _ in range(5)]
+        assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture)
+        return losses
+
+    compare(job)
+
+
+def test_lengths_within_a_bucket_share_a_program():
+    def job(wrap):
+        model = GPT(vocabulary=16, width=8, layers=1).to("tpu")
+        optimizer = optim.SGD(model.parameters(), 0.1)
+
+        @wrap
+        def step(ids):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten())
+            loss.backward()
+            optimizer.step()
+            return loss / ids.size(1)
+
+        def run(*lengths):
+            losses.extend(step(torch.randint(16, (2, n)).to("tpu")) for n in lengths)
+
+        losses = []
+        run(20, 22, 25)
+        compiles = compiles_of(run, 27, 19, 31, 19, 27, 19, 27, 20)
+        assert compiles == 0 or wrap is not torch.tpu.capture
+        return losses
+
+    compare(job)
+
+
+def test_arguments_of_every_kind():
+    def job(wrap):
+        @wrap
+        def step(data, *, scale, total):
+            total.add_(data["x"].to("tpu").sum(0) * scale)
+            return {"rows": [data["x"].to("tpu") * 2, data["y"]], "name": "out"}
+
+        dataset, totals, results = batch(40), torch.zeros(2, 8, device="tpu"), []
+        for at in range(10):
+            x = dataset[at * 4 : at * 4 + 4] if at % 3 else torch.randn(4, 8)
+            result = step({"x": x, "y": batch()}, scale=1 + (at > 4), total=totals[at % 2])
+            assert result.pop("name") == "out"
+            results.append(result)
+        return results, totals
+
+    compare(job)
+
+
+def test_arguments_that_share_a_storage_only_in_some_calls():
+    def job(wrap):
+        bias = batch()
+
+        @wrap
+        def step(x, y):
+            return x.add_(1) * y + bias
+
+        a, b = batch(), batch()
+        pairs = [(a, a)] * 4 + [(a, b)] * 3 + [(b, b), (bias, b), (bias, b), (a, b)]
+        return [step(*pair) for pair in pairs], a, b, bias
+
+    compare(job)
+
+
+def test_gradients_accumulate_across_calls():
+    def job(wrap):
+        model = mlp(8, 1).to("tpu")
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        backward = wrap(lambda x: model(x).square().mean().backward())
+        for _ in range(4):
+            for _ in range(3):
+                backward(batch())
+            optimizer.step()
+            optimizer.zero_grad()
+        assert is_replayed(functools.partial(backward, batch())) == (wrap is torch.tpu.capture)
+        return model.state_dict()
+
+    compare(job)
+
+
+def _swap_data(job):
+    job.kept = job.model[0].weight.data
+    job.model[0].weight.data = torch.ones(8, 8, device="tpu")
+
+
+def _restore(job):
+    state = copy.deepcopy(job.optimizer.state_dict())
+    for each in state["state"].values():
+        each["step"] += 100
+    job.optimizer.load_state_dict(state)
+
+
+CHANGES = {
+    "eval": lambda job: job.model.eval(),
+    "dropout": lambda job: setattr(job.model[1], "p", 0.1),
+    "attribute": lambda job: setattr(job, "weight", 3.0),
+    "cpu tensor": lambda job: job.offset.add_(1),
+    "frozen": lambda job: job.model[0].bias.requires_grad_(False),
+    "data": _swap_data,
+    "layer": lambda job: job.model.append(nn.Tanh()),
+    "hook": lambda job: job.model[0].register_forward_hook(lambda *io: io[2] * 2),
+    "weight decay": lambda job: job.optimizer.param_groups[0].update(weight_decay=0.5),
+    "betas": lambda job: job.optimizer.param_groups[0].update(betas=(0.5, 0.9)),
+    "restored": _restore,
+    "weights": lambda job: job.model.load_state_dict(mlp(8, 1).state_dict()),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_state_that_changes_between_calls(change):
+    class Job:
+        def __init__(self):
+            self.model = nn.Sequential(nn.Linear(8, 8), nn.Dropout()).to("tpu")
+            self.optimizer = optim.Adam(self.model.parameters(), 0.05)
+            self.weight, self.offset, self.steps_done = 2.0, torch.zeros(8), 0
+
+        def step(self, x):
+            self.optimizer.zero_grad()
+            loss = self.model(x + self.offset.to("tpu")).square().mean() * self.weight
+            loss.backward()
+            self.optimizer.step()
+            return loss
+
+    def run(wrap):
+        job, losses = Job(), []
+        step = wrap(job.step)
+        for job.steps_done in range(10):
+            if job.steps_done == 5:
+                CHANGES[change](job)
+            losses.append(step(batch()))
+        step(batch())
+        assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture) or (
+            torch.tpu.stats().ops <= 2
+        )
+        return losses, job.model.state_dict()
+
+    compare(run)
+
+
+def test_a_tensor_that_the_step_replaces_is_carried_on():
+    def job(wrap):
+        hidden, history = torch.zeros(4, 8, device="tpu"), []
+
+        @wrap
+        def step(x):
+            nonlocal hidden
+            hidden = torch.tanh(hidden + x)
+
+        for _ in range(6):
+            step(batch())
+            history.append(hidden)
+        assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture)
+        return history
+
+    compare(job)
+
+
+def _every_fifth(state, x):
+    state.count += 1
+    return x * 2 if state.count % 5 == 0 else x + 1
+
+
+def _counted(state, x):
+    state.count += 1
+    return x * state.count
+
+
+def _growing(state, x):
+    state.cache = torch.cat([state.cache, x])
+    return state.cache.sum()
+
+
+UNREPLAYABLE = {
+    "changes SimpleNamespace.count": _every_fifth,
+    "Python number|SimpleNamespace.count": _counted,
+    "shape of SimpleNamespace.cache": _growing,
+    "adds to": lambda state, x: state.log.append(x * 2) or state.log[0] + x,
+    "random numbers on the host": lambda state, x: x * 2 if random.random() < 0.1 else x + 1,
+    "other data from the host": lambda state, x: x + torch.tensor([next(state.items)]).to("tpu"),
+    "needs gradients": lambda state, x: x + state.weight,
+}
+
+
+@pytest.mark.parametrize("reason", UNREPLAYABLE)
+def test_a_step_that_cannot_be_replayed_says_so_and_stays_right(reason):
+    def job(wrap):
+        state = types.SimpleNamespace(count=0, cache=batch(), log=[], items=iter(range(99)))
+        state.weight = batch().requires_grad_()
+        step = wrap(UNREPLAYABLE[reason])
+        results = [step(state, batch()) for _ in range(16)]
+        return results, state.count, [result.requires_grad for result in results]
+
+    with pytest.warns(UserWarning, match=f"cannot be replayed, since .*({reason})"):
+        compare(job)
+
+
+def test_a_count_that_steers_nothing_stops_with_a_warning():
+    calls = 0
+
+    @torch.tpu.capture
+    def step(x):
+        nonlocal calls
+        calls += 1
+        return x + 1
+
+    with pytest.warns(UserWarning, match="no longer adds to calls"):
+        results = [step(torch.full((2,), float(n)).to("tpu")).tolist() for n in range(8)]
+    assert results == [[n + 1] * 2 for n in range(8)]
+    assert type(calls) is int and calls < 8
+
+
+def test_a_host_read_raises_at_its_line_and_training_can_go_on():
+    def job(wrap):
+        model = mlp(8, 1).to("tpu")
+        optimizer = optim.Adam(model.parameters(), 0.1)
+        train = training(model, optimizer)
+        step = wrap(lambda x: train(x).item())
+        step(batch())
+        if wrap is torch.tpu.capture:
+            with pytest.raises(RuntimeError, match="read it after the step"):
+                step(batch())
+        else:
+            step(batch())
+        assert type(optimizer.param_groups[0]["lr"]) is float
+        step = wrap(train)
+        return [step(batch()) for _ in range(4)], model.state_dict()
+
+    compare(job)
+
+
+def test_ambient_settings_have_their_own_recordings():
+    def job(wrap):
+        layer = nn.Linear(8, 8).to("tpu").requires_grad_(False)
+        step, results = wrap(layer), []
+        for is_on in [False] * 4 + [True] * 4 + [False]:
+            with torch.autocast("tpu", enabled=is_on):
+                results.append(step(batch()))
+        return results
+
+    compare(job)
+
+
+def test_a_dropped_argument_takes_its_memory_with_it():
+    class Cache:
+        def __init__(self):
+            self.keys = torch.zeros(1 << 16, device="tpu")
+
+    step = torch.tpu.capture(lambda cache: cache.keys.add_(1).sum())
+    gc.collect()
+    before, cache = torch.tpu.memory_allocated(), Cache()
+    assert [step(cache).item() / 2**16 for _ in range(5)] == [1, 2, 3, 4, 5]
+    del cache
+    gc.collect()
+    assert torch.tpu.memory_allocated() == before
+
+
+def test_an_argument_that_is_always_new_is_pointed_out():
+    step, x = torch.tpu.capture(lambda x, rate: x * rate), batch()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for rate in range(20):
+            assert_same(step(x, rate / 2), x * (rate / 2))
+    assert ["as a tensor" in str(warning.message) for warning in caught] == [True]
