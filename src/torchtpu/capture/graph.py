@@ -38,7 +38,7 @@ class Graph:
     def capture_end(self) -> None:
         if not self._capturing:
             raise RuntimeError("This graph is not capturing. Call capture_begin() first.")
-        replay = core().end_capture([], [])
+        replay = core().end_capture([], [], [])
         self._capturing.close()
         self._capturing, epochs, self._epochs = None, self._epochs, {}
         if any(scheduler.last_epoch != epoch for scheduler, epoch in epochs.items()):

@@ -1,7 +1,9 @@
 """What must be as it was for a recording to stand for its function, and what a replay puts back."""
 
+import itertools
 import operator
 import random
+import types
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ import numpy as np
 import torch
 
 from torchtpu.capture.reachable import PLAIN, Place, Reachable
+from torchtpu.native import core
 
 
 def is_plain_tensor(value: Any, device: str = "tpu") -> bool:
@@ -44,15 +47,14 @@ class Before:
 
     def __init__(self, reachable: Reachable) -> None:
         self.reachable = reachable
-        self.leaves = [t for t in reachable.tensors if t.requires_grad and t.is_leaf]
-        self.grads: list[Any] = [leaf.grad for leaf in self.leaves]
+        self.grads = {t: t.grad for t in reachable.tensors if t.requires_grad and t.is_leaf}
         on_host = (t for t in reachable.tensors if t.is_cpu and not t.is_inference())
         self.versions = {tensor: tensor._version for tensor in on_host}
         self.randomness = host_randomness(reachable.generators)
 
 
 class Guards:
-    """A tensor that the step replaces, such as a gradient, goes in and out like an argument."""
+    """A tensor that the step replaces, such as a hidden state, goes in and out like an argument."""
 
     def __init__(
         self,
@@ -98,24 +100,26 @@ class Guards:
         for container, length, name in before.lengths.values():
             if len(container) != length and id(container) in after.lengths:
                 self.obstacle = self.obstacle or f"it adds to or removes from {name}"
-        self._containers, self._keys, self._values, self._names = _columns(places, 4)
-        self._sized, self._lengths, self._sized_names = _columns(after.lengths.values(), 3)
+        self._places, self._lengths = places, list(after.lengths.values())
+        self._take_snapshot()
+
+    def _take_snapshot(self) -> None:
+        is_plain = [isinstance(place.owner, dict | list | types.CellType) for place in self._places]
+        plain = itertools.compress(self._places, is_plain)
+        self._snapshot = core().snapshot(
+            [(place.owner, place.key, place.value) for place in plain],
+            [container for container, _, _ in self._lengths],
+        )
+        self._others = list(itertools.compress(self._places, map(operator.not_, is_plain)))
 
     def _compare_gradients(self, before: Before) -> None:
-        self._leaves = before.leaves
-        self._lack_gradients = [grad is None for grad in before.grads]
-        self._dropped, self._replaced = [], []
-        self.old += [grad for grad in before.grads if is_plain_tensor(grad)]
-        for leaf, old in zip(before.leaves, before.grads, strict=True):
-            if not all(grad is None or is_plain_tensor(grad) for grad in (old, leaf.grad)):
-                self.obstacle = (
-                    f"{before.reachable.tensors[leaf]} has a gradient that is not on tpu"
-                )
-            elif leaf.grad is None and old is not None:
-                self._dropped.append(leaf)
-            elif leaf.grad is not None and leaf.grad is not old:
-                self._replaced.append(leaf)
-                self.new.append(leaf.grad)
+        self.leaves = []
+        for leaf, old in before.grads.items():
+            if all(grad is None or is_plain_tensor(grad) for grad in (old, leaf.grad)):
+                self.leaves.append((leaf, old))
+            else:
+                name = before.reachable.tensors[leaf]
+                self.obstacle = f"the gradient of {name} is not a plain tpu tensor"
 
     def _compare_host(self, before: Before, counters: Collection[torch.Tensor]) -> None:
         for tensor, version in before.versions.items():
@@ -124,39 +128,32 @@ class Guards:
         if host_randomness(before.reachable.generators) != before.randomness:
             self.obstacle = "it draws random numbers on the host"
 
+    def let_go(self) -> None:
+        """Drops the tensors that were gathered for the end of the capture."""
+        self.old, self.new, self.leaves, self.watched = [], [], [], []
+
     def change(self) -> str | None:
         """The name of something that is not as it was."""
-        if (lengths := tuple(map(len, self._sized))) != self._lengths:
-            return self._sized_names[[*map(operator.eq, lengths, self._lengths)].index(False)]
         try:
-            values = list(map(operator.getitem, self._containers, self._keys))
+            if self._snapshot.is_unchanged() and all(map(_is_unchanged, self._others)):
+                return None
+            resized = (name for items, length, name in self._lengths if len(items) != length)
+            changed = (place.name for place in self._places if not _is_unchanged(place))
+            if name := next(itertools.chain(resized, changed), None):
+                return name
         except (LookupError, ValueError):
             return "a variable that has been deleted"
-        if all(map(operator.is_, values, self._values)):
-            return None
-        pairs = zip(self._names, values, self._values, strict=True)
-        changed = next((name for name, new, old in pairs if not is_same(new, old)), None)
-        self._values = self._values if changed else tuple(values)
-        return changed
+        self._places = [p._replace(value=p.container[p.key]) for p in self._places]
+        self._take_snapshot()
+        return None
 
-    def carried(self) -> list[torch.Tensor] | None:
-        """The tensors that go in, or None if other ones have gradients now."""
-        grads = [leaf.grad for leaf in self._leaves]
-        tensors = [container[key] for container, key, *_ in self._slots]
-        if [grad is None for grad in grads] != self._lack_gradients:
-            return None
-        if not all(map(torch.is_tensor, tensors)):
-            return None
-        return tensors + [grad for grad in grads if grad is not None]
+    def carried(self) -> list[Any]:
+        return [container[key] for container, key, *_ in self._slots]
 
     def put_back(self, tensors: Sequence[torch.Tensor]) -> None:
-        for (container, key, *_), tensor in zip(self._slots, tensors, strict=False):
+        for (container, key, *_), tensor in zip(self._slots, tensors, strict=True):
             container[key] = tensor
-        for leaf, grad in zip(self._replaced, tensors[len(self._slots) :], strict=True):
-            leaf.grad = grad
-        for leaf in self._dropped:
-            leaf.grad = None
 
 
-def _columns(rows: Collection[tuple[Any, ...]], count: int) -> list[tuple[Any, ...]]:
-    return list(zip(*rows, strict=True)) or [()] * count
+def _is_unchanged(place: Place) -> bool:
+    return is_same(place.container[place.key], place.value)

@@ -3,6 +3,7 @@
 An optimizer works out its step size in Python, from its learning rate and its step count.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,7 +35,9 @@ def _method(function: Callable[..., Any], is_reflected: bool = False) -> Callabl
     def method(self: Traced, *others: Any) -> Any:
         if not all(isinstance(other, int | float) for other in others):
             return NotImplemented
-        return self.program.call(function, *((*others, self) if is_reflected else (self, *others)))
+        return self.program.work_out(
+            function, *((*others, self) if is_reflected else (self, *others))
+        )
 
     return method
 
@@ -54,10 +57,29 @@ class HostProgram:
         self._constants: dict[str, Any] = {}
         self._tensors: dict[int, tuple[str, torch.Tensor]] = {}
         self._is_open = True
+        # Every parameter repeats the same arithmetic on an equal step count.
+        self._arithmetic: dict[str, Any] = {}
+        self._reads: dict[float, Traced] = {}
+        self._tensors_read: set[tuple[str, int]] = set()
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = function(*plain(args), **{key: plain(value) for key, value in kwargs.items()})
         return self.note(result, function, *args, **kwargs)
+
+    def work_out(self, function: Callable[..., Any], *numbers: float) -> Any:
+        key = self._text([function, *numbers]) if self._is_open else ""
+        if not key or key not in self._arithmetic:
+            self._arithmetic[key] = self.call(function, *numbers)
+        return self._arithmetic[key]
+
+    def note_read(self, value: float, tensor: torch.Tensor) -> Traced:
+        state = self._text(tensor), 0 if tensor.is_inference() else tensor._version
+        if value not in self._reads:
+            self._reads[value] = self.note(value, torch.Tensor.item, tensor)
+        elif state not in self._tensors_read or tensor.is_inference():
+            self.require_equal(f"{state[0]}.item()", self._reads[value])
+        self._tensors_read.add(state)
+        return self._reads[value]
 
     def note(self, result: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """For a call that has been made. Any result but a float or a tensor must come again."""
@@ -79,7 +101,8 @@ class HostProgram:
         return result
 
     def require_equal(self, variable: str, other: Any) -> None:
-        self._lines.append(f"if {variable} != {self._text(other)}: return None")
+        if variable != (text := self._text(other)):
+            self._lines.append(f"if {variable} != {text}: return None")
 
     def compile(self, results: Sequence[Traced]) -> Compiled:
         """The function gives None where the Python would have gone another way."""
@@ -97,5 +120,7 @@ class HostProgram:
         if type(value) in (list, tuple):
             items = "".join(f"{self._text(item)}, " for item in value)
             return f"[{items}]" if type(value) is list else f"({items})"
-        self._constants[name := f"c{len(self._constants)}"] = value
+        if type(value) in (int, float) and math.isfinite(value):
+            return f"({value!r})"
+        self._constants[name := f"c{id(value)}"] = value
         return name

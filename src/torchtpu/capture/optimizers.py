@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -27,11 +28,15 @@ _READS_VALUE = {"item", "tolist", "__float__", "__int__", "__index__", "__bool__
 def settings_of(optimizer: Optimizer) -> dict[tuple[int, str], Any]:
     """The numbers that the host has, by group and name."""
     return {
-        (index, name): value.item() if _is_host_scalar(value) else value
+        (index, name): _value_of(value)
         for index, group in enumerate(optimizer.param_groups)
         for name, value in group.items()
         if isinstance(value, int) or _has_floats(value) or _is_host_scalar(value)
     }
+
+
+def _value_of(setting: Any) -> Any:
+    return setting.item() if type(setting) is torch.Tensor else setting
 
 
 def _has_floats(value: object) -> bool:
@@ -55,21 +60,24 @@ class HostWork:
     """What the host does in each replay."""
 
     def __init__(self, tracer: "Tracer", sites: Sequence[int], program: Compiled) -> None:
-        self._sites, self._program, self._counters = sites, program, tracer.counters
-        self._optimizers = list(tracer.optimizers)
+        self._sites, self._program = sites, program
+        self._views = [counter.detach().numpy() for counter in tracer.counters]
+        self._settings = tracer.settings
         self.scheduler_steps = tracer.scheduler_steps
 
     def settings(self) -> list[Any]:
-        return [value for each in self._optimizers for value in settings_of(each).values()]
+        return [_value_of(group.get(name)) for group, name in self._settings]
 
     def advance(self, is_trial: bool = False) -> list[tuple[int, float]] | None:
         """The step's numbers by site. If they cannot be worked out, nothing changes."""
-        before, numbers = [counter.item() for counter in self._counters], None
-        with contextlib.suppress(ArithmeticError, LookupError, TypeError):
+        before = list(map(np.ndarray.item, self._views))
+        try:
             numbers = self._program()
+        except (ArithmeticError, LookupError, TypeError):
+            numbers = None
         if is_trial or numbers is None:
-            for counter, value in zip(self._counters, before, strict=True):
-                counter.fill_(value)
+            for view, value in zip(self._views, before, strict=True):
+                view.fill(value)
         return None if numbers is None else list(zip(self._sites, numbers, strict=True))
 
 
@@ -148,6 +156,8 @@ class Tracer(TorchFunctionMode):
             constants = [x for x in given if type(x) in (int, float)]
             sites = range(first, core().captured_so_far()[1])
             self._calls += [_DeviceCall(sites, traced, constants)] if traced else []
+        elif func is torch.Tensor.item and isinstance(result, float):
+            return self._program.note_read(result, args[0])
         elif result is None or tensors_in(result) or func.__name__ in _READS_VALUE:
             return self._program.note(result, func, *args, **kwargs)
         return result
@@ -157,9 +167,7 @@ class Tracer(TorchFunctionMode):
             return
         if optimizer in self._scheduled:
             self.obstacle = "it steps a scheduler before its optimizer"
-        if optimizer not in self.optimizers:
-            self.optimizers[optimizer] = None
-            self.first_settings += map(plain, settings_of(optimizer).values())
+        self.optimizers[optimizer] = None
         self._depth += 1
         if self._depth > 1:  # A subclass or a wrapper calls the step within.
             return
@@ -167,9 +175,15 @@ class Tracer(TorchFunctionMode):
         values = (value for state in optimizer.state.values() for value in state.values())
         self.counters += filter(_is_host_scalar, values)
         for group in optimizer.param_groups:
-            self.counters += filter(_is_host_scalar, group.values())
-            for name in [name for name, value in group.items() if _has_floats(value)]:
-                self._in_step.enter_context(self._traced_setting(group, name))
+            for name, value in list(group.items()):
+                if _has_floats(value):
+                    self._in_step.enter_context(self._traced_setting(group, name))
+                elif _is_host_scalar(value):
+                    self.counters.append(value)
+                else:
+                    continue
+                self.settings.append((group, name))
+                self.first_settings.append(_value_of(value))
         self._in_step.enter_context(self)
 
     def _after_step(self, *_: object) -> None:
@@ -181,7 +195,6 @@ class Tracer(TorchFunctionMode):
     @contextlib.contextmanager
     def _traced_setting(self, group: dict[str, Any], name: str) -> Iterator[None]:
         value, read = group[name], self._program.call
-        self.settings.append((group, name))
         traced = group[name] = (
             tuple(read(_item, group, name, index) for index in range(len(value)))
             if isinstance(value, tuple)

@@ -35,6 +35,10 @@ class Place(NamedTuple):
     value: Any
     name: str
 
+    @property
+    def owner(self) -> Any:
+        return self.container.cell if isinstance(self.container, _Cell) else self.container
+
 
 class _Cell:
     """A variable of a closure, as a container."""
@@ -72,10 +76,9 @@ class Reachable:
         self._pending.extend((value, name) for value in values if not isinstance(value, PLAIN))
 
     def _add(self, container: Any, key: Any, name: str) -> None:
-        value = container[key]
-        owner = container.cell if isinstance(container, _Cell) else container
-        self.places[id(owner), key] = Place(container, key, value, name)
-        self._follow([value], name)
+        place = Place(container, key, container[key], name)
+        self.places[id(place.owner), key] = place
+        self._follow([place.value], name)
 
     def _visit(self, value: Any, name: str) -> None:
         if id(value) in self._seen:
@@ -130,7 +133,7 @@ class Reachable:
             if cell != types.CellType():
                 self._add(_Cell(cell), None, name)
         if _is_users(code.co_filename):
-            for name in sorted(global_names & function.__globals__.keys()):
+            for name in [name for name in function.__globals__ if name in global_names]:
                 self._add(function.__globals__, name, name)
 
     def _visit_class(self, kind: type) -> None:
@@ -151,8 +154,7 @@ class Reachable:
             return
         if isinstance(value, Optimizer):
             self.optimizers.append(value)
-            for part in attributes.keys() & {"param_groups", "state"}:
-                self._add(attributes, part, f"{kind.__name__}.{part}")
+            self._names |= {"param_groups", "state"}
         self._follow([kind], kind.__name__)
         self._visit_attributes(attributes, kind.__name__, is_module=is_module)
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import gc
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -61,14 +62,16 @@ class Recording:
             self._compare(knowledge, arguments, before, tracer)
         except BaseException:
             # The Python so far has had its effects, and the tensors must keep in step with it.
-            self._replay = core().end_capture(arguments.tensors, [])
-            self._run_first(arguments, arguments.tensors.copy())
+            self._replay = core().end_capture(arguments.tensors, [], [])
+            self._run_first(arguments)
             raise
-        given = arguments.tensors + self._guards.old
-        self._replay = core().end_capture(given, self._results + self._guards.new)
+        guards = self._guards
+        self._replay = core().end_capture(
+            arguments.tensors + guards.old, self._results + guards.new, guards.leaves
+        )
         self._finish(tracer, has_changed_arguments)
         del before, found
-        self._run_first(arguments, given)
+        self._run_first(arguments)
         return result
 
     def _take_apart(self, result: Any) -> Any:
@@ -89,7 +92,7 @@ class Recording:
         self, knowledge: Knowledge, arguments: Arguments, before: Before, tracer: Tracer
     ) -> None:
         after = knowledge.search(arguments)
-        traced = {(id(group), name) for group, name in tracer.settings}
+        traced = {(id(g), name) for g, name in tracer.settings if not torch.is_tensor(g[name])}
         unguarded = traced | knowledge.tallies.unused.keys()
         self._guards = Guards(before, after, unguarded, tracer.counters)
         knowledge.tallies.learn(before.reachable, after)
@@ -112,13 +115,13 @@ class Recording:
             self.obstacle = "it changes a list or a dict that it is given"
         if self._replay.has_refused():
             self.obstacle = "it catches the error of something that cannot be captured"
-        self._guards.old, self._guards.new, self._guards.watched, self._results = [], [], [], []
+        self._guards.let_go()
+        self._results = []
 
-    def _run_first(self, arguments: Arguments, given: list[torch.Tensor]) -> None:
+    def _run_first(self, arguments: Arguments) -> None:
         self._written = set(self._replay.written_given())
-        self._replay.append(given, [], True)
+        self._replay.append([], [], True)
         self._replay.let_go()
-        given.clear()
         core().launch_due()
         arguments.write_back(self._written)
 
@@ -126,21 +129,23 @@ class Recording:
         """The tensors to replay it on, or else the name of what has changed."""
         if changed := self._guards.change():
             return changed
-        if any(arguments.tensors[at] is not tensor for at, tensor in self._pinned):
+        if self._pinned and any(arguments.tensors[at] is not t for at, t in self._pinned):
             return "an argument that the step also uses by another name"
-        if (carried := self._guards.carried()) is None:
-            return "the set of tensors that have gradients"
-        given = arguments.tensors + carried
-        return given if self._replay.fits(given) else "a tensor's storage, layout or requires_grad"
+        given = arguments.tensors + self._guards.carried()
+        if all(map(torch.is_tensor, given)) and self._replay.fits(given):
+            return given
+        return "a tensor's storage, layout or gradient"
 
     @property
     def is_proven(self) -> bool:
-        return self._followed is not None and self._changed(self._host.settings()) <= self._followed
+        if self._followed is None:
+            return False
+        settings = self._host.settings()
+        return settings == self._settings or self._changed(settings) <= self._followed
 
     def _changed(self, settings: list[Any]) -> set[int]:
-        return {
-            at for at, differs in enumerate(map(operator.ne, settings, self._settings)) if differs
-        }
+        differences = map(operator.ne, settings, self._settings)
+        return set(itertools.compress(itertools.count(), differences))
 
     def numbers(self, is_trial: bool = False) -> Numbers | None:
         return self._host.advance(is_trial)
@@ -167,7 +172,7 @@ class Recording:
     def replay(self, arguments: Arguments, given: list[torch.Tensor], numbers: Numbers) -> Any:
         tensors = self._replay.append(given, numbers, False)
         self._guards.put_back(tensors[len(self._positions) :])
-        given.clear()  # The old gradients make room for the new ones.
+        given.clear()  # What has been replaced makes room for the results.
         core().launch_due()
         arguments.write_back(self._written)
         for step in self._host.scheduler_steps:

@@ -5,7 +5,6 @@ One program for the whole list takes a time to compile that grows faster than th
 
 import collections
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,9 +12,9 @@ import torch
 from torch._ops import OpOverload
 
 from torchtpu.eager import validation
-from torchtpu.graph.rules import Rule, split_arguments
+from torchtpu.graph.rules import Rule
 from torchtpu.graph.signature import written_positions
-from torchtpu.native.protocol import Kernel, PlanRequest
+from torchtpu.native.protocol import PlanRequest, Redirect, Split
 from torchtpu.ops.kit.table import aten
 from torchtpu.ops.kit.trees import tensors_in
 
@@ -25,7 +24,7 @@ _ELEMENT_BY_ELEMENT = ("_foreach_", "_fused_", "_amp_foreach_")
 Pieces = list[list[int]]
 
 
-def kernel_for(rule: Rule, request: PlanRequest) -> Kernel | None:
+def plan(rule: Rule, request: PlanRequest) -> Redirect | Split | None:
     given = request.arguments
     if not (given and isinstance(given[0], list)) or len(request.views) <= _LONGEST_WHOLE:
         return None
@@ -36,12 +35,12 @@ def kernel_for(rule: Rule, request: PlanRequest) -> Kernel | None:
         return None
     if rule.op in (aten.cat.default, aten.stack.default):
         validation.check_overlap(rule, given)
-        return _join_in_pieces if _can_be_joined(rule, *given[:2]) else None
+        return Redirect(_join_in_pieces) if _can_be_joined(rule, *given[:2]) else None
     lengths = {len(value) for value in given if isinstance(value, list) and value}
     returns = [str(result.type) for result in rule.variant._schema.returns]
     is_separable = name.startswith(_ELEMENT_BY_ELEMENT) and returns in ([], ["List[Tensor]"])
     if is_separable and lengths == {length}:
-        return functools.partial(_apply_in_pieces, _pieces(rule, request))
+        return Split(_pieces(rule, request))
     return None
 
 
@@ -58,8 +57,8 @@ def _join_in_pieces(op: OpOverload, given: Sequence[Any]) -> torch.Tensor:
     dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors})
     join = torch.stack if op.overloadpacket is aten.stack else torch.cat
     pieces = [
-        join([x if x.dtype == dtype else x.to(dtype) for x in tensors[at : at + _PIECE]], dim)
-        for at in range(0, len(tensors), _PIECE)
+        join([x if x.dtype == dtype else x.to(dtype) for x in piece], dim)
+        for piece in _cut(tensors)
     ]
     return torch.cat(pieces, dim, out=out[0] if out else None)
 
@@ -85,18 +84,5 @@ def _pieces(rule: Rule, request: PlanRequest) -> Pieces:
     return [piece for piece in pieces if len(piece) == _PIECE] + _cut(leftovers)
 
 
-def _cut(indices: Sequence[int]) -> Pieces:
-    return [list(indices[at : at + _PIECE]) for at in range(0, len(indices), _PIECE)]
-
-
-def _apply_in_pieces(pieces: Pieces, op: OpOverload, given: Sequence[Any]) -> Any:
-    def run(piece: Sequence[int]) -> Any:
-        part = [[x[i] for i in piece] if isinstance(x, list) and x else x for x in given]
-        args, kwargs = split_arguments(op, part)
-        return op(*args, **kwargs)
-
-    results = [run(piece) for piece in pieces]
-    if results[0] is None:
-        return None
-    by_index = dict(zip(*map(itertools.chain.from_iterable, (pieces, results)), strict=True))
-    return [by_index[index] for index in range(len(by_index))]
+def _cut(items: Sequence[Any]) -> list[list[Any]]:
+    return [list(items[at : at + _PIECE]) for at in range(0, len(items), _PIECE)]

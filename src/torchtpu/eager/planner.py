@@ -30,8 +30,8 @@ def make_plan(request: PlanRequest) -> Plan:
     if stepwise := stepwise_rule(rule, rule.arguments(given)):
         validation.check_overlap(rule, given)
         return Redirect(functools.partial(_run_stepwise, stepwise.function))
-    if in_pieces := long_lists.kernel_for(rule, request):
-        return Redirect(in_pieces)
+    if in_pieces := long_lists.plan(rule, request):
+        return in_pieces
     is_unfit = not rule.lowering or validation.is_foreach_across_devices(op, given)
     if is_unfit and (kernel := composite_kernel(op)):
         return Redirect(functools.partial(_call, kernel))

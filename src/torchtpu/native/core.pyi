@@ -1,7 +1,7 @@
 """The functions of the C++ core, which `csrc/module.cpp` defines."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -65,8 +65,17 @@ class Core(Protocol):
         """The counts of nodes and of scalar operands, and whether a backward pass has run."""
     def refuse_in_capture(self, what: str, remedy: str, /) -> None: ...
     def end_capture(
-        self, given: Sequence[torch.Tensor], results: Sequence[torch.Tensor], /
-    ) -> protocol.Replay: ...
+        self,
+        given: Sequence[torch.Tensor],
+        results: Sequence[torch.Tensor],
+        leaves: Sequence[tuple[torch.Tensor, torch.Tensor | None]],
+        /,
+    ) -> protocol.Replay:
+        """Each leaf comes with its earlier gradient. A replay sets gradients as the capture did."""
+    def snapshot(
+        self, places: list[tuple[Any, Any, Any]], sized: list[Any], /
+    ) -> protocol.Snapshot:
+        """A place is a dict, list or cell, a key, and a value. The caller keeps them alive."""
     def ambient_settings(self) -> int:
         """A hash of this thread's settings that change what a step records, such as autocast."""
 

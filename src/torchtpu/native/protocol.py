@@ -45,6 +45,7 @@ class Padding(enum.Enum):
 class PlanKind(enum.Enum):
     RECORD = enum.auto()
     REDIRECT = enum.auto()
+    SPLIT = enum.auto()
     RESIZE = enum.auto()
     RETRY = enum.auto()
 
@@ -182,6 +183,14 @@ class Redirect:
 
 
 @dataclasses.dataclass(frozen=True)
+class Split:
+    """Record the op once for each piece, which has some positions in its lists."""
+
+    kind: ClassVar = PlanKind.SPLIT
+    pieces: Sequence[Sequence[int]]
+
+
+@dataclasses.dataclass(frozen=True)
 class Resize:
     """Resize these `out=` tensors, and look the call up again."""
 
@@ -195,7 +204,7 @@ class Retry:
     kind: ClassVar = PlanKind.RETRY
 
 
-Plan = Record | Redirect | Resize | Retry
+Plan = Record | Redirect | Split | Resize | Retry
 
 
 # Launches. Slots number a segment's values: input i is -1 - i, and outputs count up from 0.
@@ -370,7 +379,7 @@ class Replay(Protocol):
         """Puts it on the tape with new numbers at some sites, and gives the results.
 
         A first run stands for the captured call itself. It writes the very tensors that the call
-        made, and does not read CPU tensors again.
+        made, gives none, and does not read CPU tensors again.
         """
 
     def written_given(self) -> list[int]: ...
@@ -379,6 +388,11 @@ class Replay(Protocol):
         """The one that the launcher is likely to ask for, unless there is nothing to run."""
 
     def has_refused(self) -> bool: ...
+
+
+class Snapshot(Protocol):
+    def is_unchanged(self) -> bool:
+        """Whether its places hold the very same objects, and its containers have their lengths."""
 
 
 class Graph(Protocol):

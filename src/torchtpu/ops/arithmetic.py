@@ -86,7 +86,7 @@ def addcmul(x: Array, first: Array, second: Array, value: Scalar = 1) -> Array:
 
 @pointwise(aten.addcdiv)
 def addcdiv(x: Array, first: Array, second: Array, value: Scalar = 1) -> Array:
-    return x + scaled(first, value) / second
+    return x + divide(scaled(first, value), second)
 
 
 @pointwise(aten.lerp)

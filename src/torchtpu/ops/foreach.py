@@ -9,6 +9,7 @@ from jax import Array
 
 from torchtpu.ops import arithmetic, creation, movement, reductions, special, unary  # noqa: F401
 from torchtpu.ops.kit import context
+from torchtpu.ops.kit.rounding import left_open
 from torchtpu.ops.kit.table import LOWERINGS, Lowering, aten, lowering, overloads, require, stepwise
 
 _POINTWISE = (
@@ -34,11 +35,18 @@ def _plain_lowering(name: str) -> Lowering:
     return next(LOWERINGS[op] for op in overloads([getattr(aten, name)]) if op in LOWERINGS)
 
 
+def _quotient(x: Array, y: Any) -> Array:
+    """Behind the usual select, XLA would store Adam's whole denominator. No product is hidden in
+    this quotient, so its readers agree without one."""
+    return left_open(_plain_lowering("div").function(x, y))
+
+
 for _name in _POINTWISE.split():
     _plain = _plain_lowering(_name)
+    _function = _quotient if _name == "div" else _plain.function
     for _op in overloads([getattr(aten, f"_foreach_{_name}")]):
         if not (_name.startswith("addc") and _op._overloadname == "Tensor"):
-            lowering(_op, special_values=_plain.special_values)(_for_each(_plain.function))
+            lowering(_op, special_values=_plain.special_values)(_for_each(_function))
 
 
 def _with_unpacked_scalars(op: Callable[..., Any], *args: Any) -> Any:

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "capture/replay.h"
+#include "capture/snapshot.h"
 #include "device/copy.h"
 #include "device/generator.h"
 #include "device/registration.h"
@@ -89,8 +90,9 @@ std::tuple<size_t, size_t, bool> captured_so_far() {
   return {capture->nodes.size(), capture->operations.numbers.size(), capture->has_backward};
 }
 
-std::unique_ptr<Replay> end_capture(const std::vector<at::Tensor>& given, const std::vector<at::Tensor>& results) {
-  return std::make_unique<Replay>(given, results);
+std::unique_ptr<Replay> end_capture(const std::vector<at::Tensor>& given, const std::vector<at::Tensor>& results,
+                                    const std::vector<Replay::Leaf>& leaves) {
+  return std::make_unique<Replay>(given, results, leaves);
 }
 
 std::vector<at::Tensor> append_replay(Replay& replay, const std::vector<at::Tensor>& given,
@@ -148,6 +150,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("ambient_settings", ambient_settings);
   define("refuse_in_capture", refuse_in_capture);
   define("end_capture", end_capture);
+  module.def("snapshot", [](const py::list& places, const py::list& sized) { return Snapshot(places, sized); });
+  py::class_<Snapshot>(module, "_Snapshot").def("is_unchanged", &Snapshot::is_unchanged);
   py::class_<Replay>(module, "_Replay")
       .def("watch", &Replay::watch)
       .def("let_go", &Replay::let_go)

@@ -10,13 +10,13 @@ namespace torchtpu {
 enum class Mode { Debug, Strict, Fused };
 enum class Precision : uint8_t { Default, High, Highest };
 enum class Padding { Drop, Keep, Seek };
-enum class PlanKind { Record, Redirect, Resize, Retry };
+enum class PlanKind { Record, Redirect, Split, Resize, Retry };
 
 // An enum's name in Python, then the names of its members.
 constexpr std::array<const char*, 4> names_of(Mode) { return {"Mode", "DEBUG", "STRICT", "FUSED"}; }
 constexpr std::array<const char*, 4> names_of(Precision) { return {"Precision", "DEFAULT", "HIGH", "HIGHEST"}; }
 constexpr std::array<const char*, 4> names_of(Padding) { return {"Padding", "DROP", "KEEP", "SEEK"}; }
-constexpr std::array<const char*, 5> names_of(PlanKind) { return {"PlanKind", "RECORD", "REDIRECT", "RESIZE", "RETRY"}; }
+constexpr std::array<const char*, 6> names_of(PlanKind) { return {"PlanKind", "RECORD", "REDIRECT", "SPLIT", "RESIZE", "RETRY"}; }
 
 // One of that module's classes.
 py::object protocol(const char* name);

@@ -29,6 +29,11 @@ def rounded(x: Array) -> Array:
     return lax.select(lax.ne(x, x), lax.full_like(x, np.nan), x)
 
 
+def left_open(x: Array) -> Array:
+    """The same numbers, which `rounded` will pass over."""
+    return lax.copy_p.bind(x)
+
+
 def _is_constant(x: Array) -> bool:
     primitive, operands = jax_internals.origin(x)
     if primitive in ("broadcast_in_dim", "convert_element_type"):

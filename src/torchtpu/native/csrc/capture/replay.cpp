@@ -89,10 +89,18 @@ bool Replay::Watched::is_unchanged() const {
          tensor.requires_grad() == requires_grad && version_on_host(tensor) == version;
 }
 
-Replay::Replay(const std::vector<at::Tensor>& given, const std::vector<at::Tensor>& results) {
+Replay::Replay(std::vector<at::Tensor> given, std::vector<at::Tensor> results, const std::vector<Leaf>& leaves) {
   const std::unique_ptr<Capture> capture = Capture::end();
   has_refused_ = capture->has_refused;
   operations_ = std::move(capture->operations);
+  for (const auto& [leaf, old] : leaves) {
+    using Fate = Gradient::Fate;
+    const at::Tensor& now = leaf.grad();
+    const Fate fate = !now.defined() ? Fate::Dropped : old && old->is_same(now) ? Fate::Kept : Fate::Replaced;
+    gradients_.push_back({leaf, old.has_value(), fate});
+    if (old) given.push_back(*old);
+    if (fate == Fate::Replaced) results.push_back(now);
+  }
   for (const at::Tensor& tensor : given) {
     bindings_[given_.emplace_back(tensor, bind(tensor.storage())).binding].kind = Binding::Kind::Given;
   }
@@ -159,7 +167,13 @@ void Replay::let_go() {
 }
 
 // Empty if the given tensors do not fit.
-std::vector<c10::Storage> Replay::storages_for(const std::vector<at::Tensor>& given) const {
+std::vector<c10::Storage> Replay::storages_for(const std::vector<at::Tensor>& arguments) const {
+  std::vector<const at::Tensor*> given;
+  for (const at::Tensor& tensor : arguments) given.push_back(&tensor);
+  for (const Gradient& gradient : gradients_) {
+    if (gradient.leaf.grad().defined() != gradient.was_defined) return {};
+    if (gradient.was_defined) given.push_back(&gradient.leaf.grad());
+  }
   if (given.size() != given_.size()) return {};
   std::vector<c10::Storage> storages(bindings_.size());
   ska::flat_hash_map<const c10::StorageImpl*, size_t> of_given(2 * given.size());
@@ -168,9 +182,9 @@ std::vector<c10::Storage> Replay::storages_for(const std::vector<at::Tensor>& gi
     return first == second || !(bindings_[first].is_written || bindings_[second].is_written);
   };
   for (size_t i = 0; i < given.size(); ++i) {
-    if (!has_cell(given[i]) || !given_[i].describes(given[i])) return {};
+    if (!has_cell(*given[i]) || !given_[i].describes(*given[i])) return {};
     const size_t binding = given_[i].binding;
-    const c10::Storage& storage = given[i].storage();
+    const c10::Storage& storage = given[i]->storage();
     if (storages[binding] && !storages[binding].is_alias_of(storage)) return {};
     if (!can_share(of_given.emplace(storage.unsafeGetStorageImpl(), binding).first->second, binding)) return {};
     storages[binding] = storage;
@@ -212,7 +226,9 @@ std::vector<at::Tensor> Replay::append(const std::vector<at::Tensor>& given,
                                        const std::vector<std::pair<size_t, double>>& numbers, bool is_first) {
   ensure_started();
   refuse_in_capture("A replay", "Capture the function itself.");
-  std::vector<c10::Storage> storages = storages_for(given);
+  std::vector<c10::Storage> storages;
+  if (is_first) for (const Binding& binding : bindings_) storages.push_back(binding.held);
+  else storages = storages_for(given);
   TORCH_CHECK(storages.size() == bindings_.size(),
               "The storage of a tensor that this graph uses has been resized since the capture. Capture it again.");
   for (const HostCopy& host : operations_.copies) {
@@ -224,7 +240,6 @@ std::vector<at::Tensor> Replay::append(const std::vector<at::Tensor>& given,
   }
   c10::SmallVector<Cell*, 8> cells;
   for (size_t i = 0; i < bindings_.size(); ++i) {
-    if (!storages[i] && is_first) storages[i] = bindings_[i].held;
     if (!storages[i]) storages[i] = c10::Storage(c10::Storage::use_byte_size_t(), bindings_[i].nbytes, device_allocator(), true);
     cells.push_back(&cell_of(storages[i]));
   }
@@ -245,12 +260,24 @@ std::vector<at::Tensor> Replay::append(const std::vector<at::Tensor>& given,
   ++counters.ops, ++counters.iteration;
 
   std::vector<at::Tensor> results;
+  if (is_first) return results;
   for (const Placement& result : results_) {
     results.push_back(tensor_on(storages[result.binding], result.dtype, result.sizes, result.strides, result.offset));
     if (result.is_conj) results.back()._set_conj(true);
     if (result.is_neg) results.back()._set_neg(true);
   }
+  set_gradients(results);
   return results;
+}
+
+// Takes them off the end of the results.
+void Replay::set_gradients(std::vector<at::Tensor>& results) const {
+  for (auto gradient = gradients_.rbegin(); gradient != gradients_.rend(); ++gradient) {
+    if (gradient->fate == Gradient::Fate::Dropped) gradient->leaf.mutable_grad().reset();
+    if (gradient->fate != Gradient::Fate::Replaced) continue;
+    gradient->leaf.mutable_grad() = std::move(results.back());
+    results.pop_back();
+  }
 }
 
 std::vector<size_t> Replay::written_given() const {

@@ -8,8 +8,11 @@ namespace torchtpu {
 // native/protocol.py describes the methods.
 class Replay {
  public:
+  // A tensor that requires gradients, and the gradient that it had when the capture began.
+  using Leaf = std::pair<at::Tensor, std::optional<at::Tensor>>;
+
   // Ends this thread's capture.
-  Replay(const std::vector<at::Tensor>& given, const std::vector<at::Tensor>& results);
+  Replay(std::vector<at::Tensor> given, std::vector<at::Tensor> results, const std::vector<Leaf>& leaves);
 
   void watch(const std::vector<at::Tensor>& tensors);
   void let_go();
@@ -56,15 +59,26 @@ class Replay {
     uint32_t version;
   };
 
+  // A leaf's old gradient is one more given tensor, and its new one is one more result.
+  struct Gradient {
+    enum class Fate { Kept, Replaced, Dropped };
+
+    at::Tensor leaf;
+    bool was_defined;
+    Fate fate;
+  };
+
   size_t bind(const c10::Storage& storage);
   void plan(Capture& capture);
   std::vector<c10::Storage> storages_for(const std::vector<at::Tensor>& given) const;
+  void set_gradients(std::vector<at::Tensor>& results) const;
   Scalars next_scalars(const std::vector<std::pair<size_t, double>>& numbers, bool is_first);
 
   std::vector<Binding> bindings_;
   std::unordered_map<const c10::StorageImpl*, size_t> numbering_;
   std::vector<Placement> given_, results_;
   std::vector<Watched> watched_;
+  std::vector<Gradient> gradients_;
   // Its tensors are the bindings.
   std::shared_ptr<const Plan> plan_;
   std::vector<BufferType> input_types_;

@@ -2,9 +2,14 @@
 
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
 
 #include "capture/capture.h"
 #include "device/registration.h"
+
+// It sets this thread's count alone, unlike at::set_num_threads. PyTorch has loaded it.
+extern "C" [[gnu::weak, gnu::visibility("default")]] void omp_set_num_threads(int) noexcept;
 
 namespace torchtpu {
 namespace {
@@ -125,6 +130,12 @@ template <class Function>
 bool succeeds(Function function) {
   at::AutoDispatchBelowADInplaceOrView below_autograd;
   at::tracer::impl::NoTracerDispatchMode untraced;
+  // Some kernels wake OpenMP's threads for any size, and those then spin on the device's cores.
+  const int threads = at::get_num_threads();
+  if (omp_set_num_threads) omp_set_num_threads(1);
+  const auto restore = c10::make_scope_exit([&] {
+    if (omp_set_num_threads) omp_set_num_threads(threads);
+  });
   try {
     function();
     return true;

@@ -29,6 +29,9 @@ Plan::Plan(py::handle plan) : kind(enum_from_python<PlanKind>(plan.attr("kind"))
     case PlanKind::Redirect:
       kernel = hold(plan.attr("kernel"));
       break;
+    case PlanKind::Split:
+      pieces = field<decltype(pieces)>(plan, "pieces");
+      break;
     case PlanKind::Resize:
       for (auto [tensor, geometry] : py::dict(plan.attr("targets"))) {
         resizes.emplace_back(tensor.cast<int>(), parse_geometry(geometry));

@@ -46,6 +46,8 @@ struct Plan {
   PlanKind kind;
   // Of a Redirect.
   PyRef kernel;
+  // Of a Split.
+  std::vector<std::vector<size_t>> pieces;
   // Of a Resize.
   std::vector<std::pair<int, Geometry>> resizes;
 
@@ -65,6 +67,7 @@ struct Plan {
   std::vector<uint32_t> sizes;
   bool is_padded = false, is_provisional = false;
 
+  bool is_pointwise = false;
   // Whether the planner was free to start padding.
   bool may_seek_padding = false;
   // The tape's mutex guards these: the numbers that last passed, and when the plan was used.

@@ -245,6 +245,7 @@ void learn_plan(const c10::OperatorHandle& op, const torch::jit::Stack& stack, c
         "padding"_a = enum_to_python(operands.padding))));
   }
   if (plan->kind == PlanKind::Retry) return;
+  plan->is_pointwise = op.hasTag(at::Tag::pointwise);
   plan->may_seek_padding = operands.padding == Padding::Seek;
   lock.lock();
   plan->last_iteration = counters.iteration;
@@ -448,6 +449,25 @@ void Recorder::describe(const c10::OperatorHandle& op) {
   described_ = true;
 }
 
+void Recorder::record_in_pieces(const c10::OperatorHandle& op, const Plan& plan, torch::jit::Stack& stack) {
+  const auto arguments = torch::jit::last(stack, parameters_.size());
+  std::vector<at::Tensor> results(arguments[0].toListRef().size());
+  for (const std::vector<size_t>& piece : plan.pieces) {
+    torch::jit::Stack part = arguments.vec();
+    for (c10::IValue& argument : part) {
+      if (!argument.isList() || argument.toListRef().empty()) continue;
+      c10::impl::GenericList items(argument.toList().elementType());
+      items.reserve(piece.size());
+      for (size_t index : piece) items.push_back(argument.toListRef()[index]);
+      argument = std::move(items);
+    }
+    (*this)(op, {}, &part);
+    for (size_t i = 0; i < piece.size() && !part.empty(); ++i) results[piece[i]] = part[0].toListRef()[i].toTensor();
+  }
+  torch::jit::drop(stack, arguments.size());
+  if (!op.schema().returns().empty()) stack.emplace_back(std::move(results));
+}
+
 void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
   ensure_started();
   // torch.jit.trace leaves some ops, such as convolution, to be recorded as the ops that they call.
@@ -478,6 +498,10 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
     if (plan->kind == PlanKind::Redirect) {
       lock.unlock();
       return call_in_python(plan->kernel, op, *stack);
+    }
+    if (plan->kind == PlanKind::Split) {
+      lock.unlock();
+      return record_in_pieces(op, *plan, *stack);
     }
     if (plan->kind == PlanKind::Resize) {
       lock.unlock();

@@ -19,6 +19,7 @@ class Recorder final : public c10::OperatorKernel {
 
  private:
   void describe(const c10::OperatorHandle& op);
+  void record_in_pieces(const c10::OperatorHandle& op, const Plan& plan, torch::jit::Stack& stack);
 
   std::atomic<bool> described_ = false;
   bool is_pointwise_ = false;

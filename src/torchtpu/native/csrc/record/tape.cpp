@@ -7,6 +7,8 @@ namespace {
 
 // Shorter segments do not repay their launch; longer ones take too long to compile.
 constexpr size_t kShortestRepeat = 20, kLongestSegment = 400;
+// A cut in a chain of pointwise ops costs a pass over memory, so only a long chain is cut.
+constexpr size_t kShortestChain = 160;
 // A segment waits this many ops, so that the temporaries at its end die and are not outputs.
 constexpr size_t kLaunchLag = 8;
 constexpr size_t kOutputsOfPiece = 8;
@@ -91,16 +93,17 @@ void Tape::cut_at_repeats() {
   const uint64_t context = nodes_.back().context;
   const Key key{static_cast<int64_t>(context)};
   const size_t position = nodes_.size() - ended_;
+  const size_t shortest = nodes_.back().plan->is_pointwise ? kShortestChain : kShortestRepeat;
   if (!anchors_.find(key)) {
-    if (position - first_position_.try_emplace(context, position).first->second < kShortestRepeat) return;
+    if (position - first_position_.try_emplace(context, position).first->second < shortest) return;
     anchors_.make_room();
     anchors_.insert(key, true);
     // Cut the earlier occurrences too, as the next run of this code will.
     for (size_t count = ended_ + 1; count < nodes_.size(); ++count) {
-      if (count - ended_ >= kShortestRepeat && nodes_[count - 1].context == context) end_segment(count);
+      if (count - ended_ >= shortest && nodes_[count - 1].context == context) end_segment(count);
     }
   }
-  if (nodes_.size() - ended_ >= kShortestRepeat) end_segment(nodes_.size());
+  if (nodes_.size() - ended_ >= shortest) end_segment(nodes_.size());
 }
 
 void Tape::end_segment(size_t count) {
