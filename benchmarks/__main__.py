@@ -4,12 +4,14 @@ import argparse
 import json
 import subprocess
 import sys
-import tempfile
 
-from benchmarks import report, workloads
+from benchmarks import report, targets, workloads
 from benchmarks.processes import ROOT, run
 
+_REPEATS = 3
 RIVALS = {"torch-xla": ["torch_xla==2.9.0"], "torchax": ["torchax==0.0.13", "jax", "flax"]}
+_USUAL = ("cpu", "strict", "fused", "compile", "compile-model", "capture", "jax")
+_ONLY_ON = {"jax": workloads.IN_JAX, "compile-model": workloads.SMALL_GPTS}
 # Large blocks then go back to the system when freed, so that resident memory follows tensors.
 _EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 
@@ -26,25 +28,28 @@ def python_for(contender):
     return folder / "bin" / "python"
 
 
-def measure_steps(workload):
-    row = {}
-    for contender in report.CONTENDERS:
-        if contender == "jax" and workload not in workloads.SYNTHETIC:
-            continue
-        with tempfile.TemporaryDirectory() as cache:
-            options = {"python": python_for(contender), "cache": cache}
-            row[contender] = run("measure", contender, workload, **options)
-            if contender == "fused" and workload in workloads.SYNTHETIC:
-                row["fused again"] = run("measure", contender, workload, **options)
+def measure_steps(workload, contenders):
+    """Each contender's repeats. They take turns, so that a slow minute hits them all."""
+    chosen = [name for name in contenders if workload in _ONLY_ON.get(name, workloads.NAMES)]
+    row = {name: [] for name in chosen}
+    for _ in range(_REPEATS):
+        for name in chosen:
+            row[name].append(run("measure", name, workload, python=python_for(name)))
     return row
+
+
+def peak(*arguments):
+    return run("overheads", *arguments, **_EXACT_MEMORY)
+
+
+def measure_peaks():
+    names = ("cpu", "strict", "fused", "capture")
+    return {name: [peak("training_peak", name) for _ in range(_REPEATS)] for name in names}
 
 
 def measure_overheads():
     def probe(*arguments):
         return run("overheads", *arguments)
-
-    def peak(*arguments):
-        return run("overheads", *arguments, **_EXACT_MEMORY)
 
     modes = ("strict", "fused")
     return {
@@ -53,7 +58,6 @@ def measure_overheads():
             kind: [probe("compile_seconds", kind, layers) for layers in (4, 24)]
             for kind in ("inference", "training")
         },
-        "training_peak": {name: peak("training_peak", name) for name in ("cpu", *modes)},
         "accumulation_peak": {
             mode: [peak("accumulation_peak", mode, count) for count in (1, 8)] for mode in modes
         },
@@ -65,15 +69,24 @@ def measure_overheads():
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--report-only", action="store_true", help="use the last run's results")
-    saved = ROOT / "build" / "benchmarks.json"
-    if not parser.parse_args().report_only:
-        results = {"machine": report.describe_machine(), "steps": {}}
+    parser.add_argument(
+        "--all", action="store_true", help="add Debug, Inductor, the rivals and the long probes"
+    )
+    options, saved = parser.parse_args(), ROOT / "build" / "benchmarks.json"
+    if not options.report_only:
+        results = {"machine": report.describe_machine(), "commit": report.commit(), "steps": {}}
         saved.parent.mkdir(exist_ok=True)
         for workload in workloads.NAMES:
-            results["steps"][workload] = measure_steps(workload)
+            contenders = report.CONTENDERS if options.all else _USUAL
+            results["steps"][workload] = measure_steps(workload, contenders)
             saved.write_text(json.dumps(results))
-        saved.write_text(json.dumps(results | {"overheads": measure_overheads()}))
-    return report.write(json.loads(saved.read_text()), ROOT / "docs")
+        results["peaks"] = measure_peaks()
+        results["overheads"] = measure_overheads() if options.all else None
+        saved.write_text(json.dumps(results))
+    results = json.loads(saved.read_text())
+    problem = report.write(results, ROOT / "docs")
+    print(*targets.verdicts(results), sep="\n")
+    return problem
 
 
 sys.exit(main())

@@ -73,9 +73,8 @@ def compare(make_step):
 
 
 def row(what, ours, theirs, unit, limit):
-    verdict = "met" if ours <= limit * theirs else "**missed**"
-    figures = (f"{ours:.3g} {unit}", f"{theirs:.3g} {unit}", f"{ours / theirs:.2f}")
-    return [what, *figures, f"at most {limit}", verdict]
+    print(report.verdict(what, ours / theirs, highest=limit))
+    return [what, f"{ours:.3g} {unit}", f"{theirs:.3g} {unit}", f"{ours / theirs:.2f}"]
 
 
 def speed_rows():
@@ -120,9 +119,11 @@ def main():
         for size, measure in ((2, speed_rows), (4, memory_rows)):
             torch.multiprocessing.spawn(work, (size, folder, measure), size)
             rows += torch.load(f"{folder}/rows-{size}")
-    table = report.table(["", "`tpu`", "Baseline", "Ratio", "Target", ""], rows)
+    table = report.table(["", "`tpu`", "Baseline", "Ratio"], rows)
     page = Path(__file__).parent.parent / "docs" / "distributed.md"
-    report.fill(page, f"Measured on {report.describe_machine()}.\n\n{table}")
+    report.fill(
+        page, f"Measured at commit {report.commit()} on {report.describe_machine()}.\n\n{table}"
+    )
 
 
 if __name__ == "__main__":

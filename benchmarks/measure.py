@@ -11,7 +11,9 @@ from benchmarks import workloads
 from benchmarks.workloads import Contender
 
 OURS = ("debug", "strict", "fused", "compile", "compile-model", "capture")
-_WARM_UP_STEPS, _FEWEST_STEPS, _SECONDS = 3, 5, 2.0
+# The fifth is a replay, even where the first is not given to the captured function.
+_FIRST_STEPS = 5
+_WARM_UP_STEPS, _FEWEST_STEPS, _SECONDS = 3, 5, 1.5
 
 
 def build(contender, workload):
@@ -58,23 +60,36 @@ def settle(contender, step):
             torch.tpu.wait_for_compiles()
 
 
+def host_time(step):
+    """Until all of a step has been handed to an idle device."""
+    from torchtpu.native import core
+
+    torch.tpu.synchronize()
+    seconds, (result, _) = timed(lambda: (step.start(), core().flush()))
+    result.item()
+    return seconds
+
+
+def median_over_a_while(seconds_of_one, seconds):
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < _FEWEST_STEPS or time.perf_counter() < end:
+        times.append(seconds_of_one())
+    return statistics.median(times)
+
+
 def measure(contender, workload):
     step = build(contender, workload)
-    first_times, results = zip(*(timed(step) for _ in range(3)), strict=True)
+    first_times, results = zip(*(timed(step) for _ in range(_FIRST_STEPS)), strict=True)
     settle(contender, step)
-    times = []
-    while len(times) < _FEWEST_STEPS or sum(times) < _SECONDS:
-        times.append(timed(step)[0])
     measured = {
-        "step": statistics.median(times),
-        "first_three": sum(first_times),
+        "step": median_over_a_while(lambda: timed(step)[0], _SECONDS),
+        "first_steps": sum(first_times),
         "results": results,
     }
+    if contender in ("fused", "capture") and workload in workloads.HOST_BOUND:
+        measured["host"] = median_over_a_while(lambda: host_time(step), _SECONDS / 2)
     if contender in OURS:
         measured["stats"] = torch.tpu.stats()
-        torch.tpu.reset_stats()
-        step()
-        measured["step_stats"] = torch.tpu.stats()
     return measured
 
 

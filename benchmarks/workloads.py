@@ -153,6 +153,7 @@ TRAINED = ("mlp", "small-blocks", "large-blocks")
 SYNTHETIC = (*TRAINED, "forward", "pointwise")
 REAL = {"smollm2": smollm2, "distilbert": distilbert, "resnet18": resnet18}
 SMALL_GPTS = {"gpt": gpt, "plain-gpt": functools.partial(gpt, block=models.PlainBlock)}
+HOST_BOUND = ("gpt", "smollm2")
 IN_JAX = (*SYNTHETIC, "gpt")
 NAMES = (*REAL, *SMALL_GPTS, *SYNTHETIC)
 

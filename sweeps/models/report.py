@@ -13,7 +13,7 @@ from sweeps.models.building import ARCHITECTURES
 from sweeps.report import without_skips
 
 _PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
-_TARGETS = {"strict": "99%", "fused": "99%", "compiled": "97%"}
+_MODES = ("strict", "fused", "compiled")
 
 
 def share(outcomes):
@@ -23,12 +23,12 @@ def share(outcomes):
 
 def summary(outcomes):
     def row(title, chosen):
-        return [title, *(share([o for o in chosen if o.check == mode]) for mode in _TARGETS)]
+        return [title, *(share([o for o in chosen if o.check == mode]) for mode in _MODES)]
 
     families = sorted({outcome.suite for outcome in outcomes})
     rows = [row(family, [o for o in outcomes if o.suite == family]) for family in families]
-    rows += [row("**all**", outcomes), ["Target", *_TARGETS.values()]]
-    return table(["Family", *map(str.title, _TARGETS)], rows)
+    rows.append(row("**all**", outcomes))
+    return table(["Family", *map(str.title, _MODES)], rows)
 
 
 def exceptions(outcomes):
@@ -74,7 +74,7 @@ def common_tests():
 def left_out(logged):
     statuses = {(outcome.entry, outcome.check): outcome.status for outcome in logged}
     shrunk = {outcome.entry for outcome in without_skips(logged)}
-    missed = {mode: sum((name, mode) not in statuses for name in shrunk) for mode in _TARGETS}
+    missed = {mode: sum((name, mode) not in statuses for name in shrunk) for mode in _MODES}
     lines = [f"{mode.title()} was not run on {n} of them." for mode, n in missed.items() if n]
     if untraced := sorted(name for name in shrunk if statuses.get((name, "compiled")) == "skip"):
         lines.append(f"These do not compile on the CPU: {', '.join(untraced)}.")

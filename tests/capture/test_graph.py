@@ -319,3 +319,22 @@ def test_the_next_run_finds_the_program_on_disk(tmp_path):
     """
     printed = [run_python(script, TORCH_TPU_CACHE_DIR=tmp_path) for _ in range(2)]
     assert printed == ["18.0 1", "18.0 0"]
+
+
+def test_graphs_that_differ_only_in_where_they_slice():
+    x = torch.arange(11.0).to("tpu")
+    graphs = [captured(lambda at=at: x[at : at + 2].cos() * x[3:5]) for at in (0, 4, 7, 0)]
+    for (graph, y), at in zip(graphs, (0, 4, 7, 0), strict=True):
+        graph.replay()
+        assert_same(y, x.cpu()[at : at + 2].cos() * x.cpu()[3:5])
+
+
+def test_a_function_that_is_compiled_for_any_size_during_the_capture():
+    torch.compiler.reset()
+    function = torch.compile(lambda x: (x.softmax(1) * x).mean(1), dynamic=True)
+    x = torch.zeros(3, 21, device="tpu")
+    graph, y = captured(lambda: function(x))
+    for _ in range(2):
+        x.copy_(new := torch.randn(3, 21))
+        graph.replay()
+        assert_same((x, y), (new, (new.softmax(1) * new).mean(1)))

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn, optim
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.models import GPT, mlp
 from tests.helpers import assert_same, compiles_of
@@ -121,15 +122,52 @@ def test_a_model_with_dropout_batch_norm_and_autocast(mode):
         compare(job, atol=2e-2, rtol=2e-2)
 
 
-def test_a_compiled_model_within_the_step():
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_compiled_model_within_the_step(is_checkpointed):
     def job(wrap):
-        model = nn.Sequential(mlp(8, 2), nn.Dropout()).to("tpu")
-        step = wrap(training(torch.compile(model), optim.Adam(model.parameters())))
+        model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8)).to("tpu")
+        if is_checkpointed:
+            model.forward = functools.partial(checkpoint, model.forward, use_reentrant=False)
+        step = wrap(training(torch.compile(model), optim.Adam(model.parameters(), 0.1)))
         losses = [step(batch()) for _ in range(5)]
         assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture)
         return losses
 
     compare(job)
+
+
+def test_two_optimizers_a_closure_a_chain_of_schedules_and_a_gradient_scaler():
+    def job(wrap):
+        first, second = mlp(8, 1).to("tpu"), mlp(8, 1).to("tpu")
+        adam, sgd = optim.Adam(first.parameters(), 0.1, fused=True), optim.SGD(second.parameters())
+        phases = [lr_scheduler.LinearLR(sgd, total_iters=6), lr_scheduler.ExponentialLR(sgd, 0.5)]
+        scheduler = lr_scheduler.SequentialLR(sgd, phases, [6])
+        scaler = torch.amp.GradScaler("tpu", growth_interval=3)
+
+        @wrap
+        def step(x):
+            adam.zero_grad(set_to_none=False)
+            scaler.scale(first(x).abs().mean()).backward()
+            scaler.step(adam)
+            scaler.update()
+            sgd.zero_grad()
+            sgd.step(lambda: (second(x).square().sum() * 10).backward())
+            scheduler.step()
+
+        for _ in range(10):
+            step(batch())
+        assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture)
+        return first.state_dict(), second.state_dict(), scaler.get_scale()
+
+    compare(job)
+
+
+def test_an_optimizer_that_reads_the_device_is_told_the_remedy():
+    model = mlp(8, 1).to("tpu")
+    step = torch.tpu.capture(training(model, optim.ASGD(model.parameters())))
+    step(batch())
+    with pytest.raises(RuntimeError, match="capturable=True"):
+        step(batch())
 
 
 def test_lengths_within_a_bucket_share_a_program():
@@ -257,9 +295,7 @@ def test_state_that_changes_between_calls(change):
                 CHANGES[change](job)
             losses.append(step(batch()))
         step(batch())
-        assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture) or (
-            torch.tpu.stats().ops <= 2
-        )
+        assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture)
         return losses, job.model.state_dict()
 
     compare(run)
@@ -373,10 +409,11 @@ def test_a_dropped_argument_takes_its_memory_with_it():
         def __init__(self):
             self.keys = torch.zeros(1 << 16, device="tpu")
 
-    step = torch.tpu.capture(lambda cache: cache.keys.add_(1).sum())
+    step = torch.tpu.capture(lambda cache: (cache.keys.add_(1).sum(), cache))
     gc.collect()
     before, cache = torch.tpu.memory_allocated(), Cache()
-    assert [step(cache).item() / 2**16 for _ in range(5)] == [1, 2, 3, 4, 5]
+    assert [step(cache)[0].item() / 2**16 for _ in range(5)] == [1, 2, 3, 4, 5]
+    assert step(cache)[1] is cache
     del cache
     gc.collect()
     assert torch.tpu.memory_allocated() == before

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from benchmarks.models import transformer
-from tests.helpers import assert_same, on_both, warm_up
+from benchmarks.workloads import pointwise_chain
+from tests.helpers import assert_same, compiles_of, on_both, warm_up
+from torchtpu.eager import baking, startup, tiers
 from torchtpu.runtime import compiler
 
 pytestmark = pytest.mark.usefixtures("fused")
@@ -84,3 +86,48 @@ def test_an_optimizer_step_launches_without_a_read_and_its_foreach_ops_are_singl
         counts.append((torch.tpu.stats().ops, torch.tpu.stats().launches))
     assert counts[0] == counts[1]
     assert counts[0][1] == 1
+
+
+def test_a_repeating_pointwise_chain_is_one_program():
+    x = torch.randn(8, 8)
+    on_device = x.to("tpu")
+    warm_up(lambda: pointwise_chain(on_device).cpu())
+    assert_same(pointwise_chain(on_device), pointwise_chain(x), atol=1e-4, rtol=1e-4)
+    assert torch.tpu.stats().launches == 1
+
+
+def test_a_long_pointwise_loop_is_cut_into_equal_programs():
+    def loop(count):
+        x = torch.ones(3, 5, device="tpu")
+        for _ in range(count):
+            x = (x * 0.5).cos().abs()
+        return x.cpu()
+
+    warm_up(lambda: loop(300))
+    assert compiles_of(warm_up, lambda: loop(900)) <= 1
+    loop(900)
+    assert torch.tpu.stats().launches < 2700 / 100
+
+
+def test_a_hot_program_gets_its_steady_slices_compiled_in_behind_a_guard(monkeypatch):
+    monkeypatch.setattr(baking, "LAUNCHES_BEFORE_BAKING", 3)
+    table = torch.arange(63.0).view(7, 9)
+    on_device, chosen = table.to("tpu"), []
+
+    def choose(segment):
+        chosen.append(tiers.choose_executable(segment))
+        return chosen[-1]
+
+    def check(row, column, scale):
+        def pick(x):
+            return (x[row, column : column + 2] * scale).neg()
+
+        assert_same(pick(on_device), pick(table))
+        torch.tpu.wait_for_compiles()
+
+    with startup.replaced_hooks(choose_executable=choose):
+        for index in range(12):
+            check(index % 7, 5, 2.5)
+        assert [word for _, word in chosen[-1].baked] == [5]
+        assert torch.tpu.stats().recompiles == 1
+        assert compiles_of(lambda: [check(1, column, 3.5) for column in (5, 2, 5, 7)]) == 0

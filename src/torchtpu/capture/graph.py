@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchtpu.capture.optimizers import settings_of
-from torchtpu.eager import startup
+from torchtpu.eager import optimizer_steps, startup
 from torchtpu.integrations.transformers import aware_of_capture
 from torchtpu.native import core
 from torchtpu.native.protocol import Replay
@@ -33,7 +32,7 @@ class Graph:
         core().begin_capture(False)
         self._capturing = contextlib.ExitStack()
         self._capturing.enter_context(aware_of_capture())
-        self._capturing.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
+        self._capturing.enter_context(optimizer_steps.captured(self._before_optimizer))
 
     def capture_end(self) -> None:
         if not self._capturing:
@@ -76,9 +75,7 @@ class Graph:
             )
         return self._replay
 
-    def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or not core().is_capturing():
-            return
+    def _before_optimizer(self, optimizer: Optimizer) -> None:
         _require_capturable(optimizer)
         self._settings[optimizer] = settings_of(optimizer)
         if any("initial_lr" in group for group in optimizer.param_groups):

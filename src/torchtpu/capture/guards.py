@@ -87,7 +87,9 @@ class Guards:
             old = before.places.get(key, place).value
             if key in unguarded:
                 continue
-            if is_same(old, place.value):
+            was_empty = before.lengths.get(id(old), (old, None))[1] == 0
+            is_reset = was_empty and type(old) is type(place.value) and not place.value
+            if is_reset or is_same(old, place.value):
                 places.append(place)
             elif is_plain_tensor(old) and is_plain_tensor(place.value):
                 self._slots.append(place._replace(value=None))
@@ -117,7 +119,7 @@ class Guards:
         for leaf, old in before.grads.items():
             if all(grad is None or is_plain_tensor(grad) for grad in (old, leaf.grad)):
                 self.leaves.append((leaf, old))
-            else:
+            elif leaf.grad is not old or not leaf.is_cpu:
                 name = before.reachable.tensors[leaf]
                 self.obstacle = f"the gradient of {name} is not a plain tpu tensor"
 

@@ -12,13 +12,10 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 from torch.overrides import TorchFunctionMode
 
 from torchtpu.capture.host_program import Compiled, HostProgram, Traced, plain
+from torchtpu.eager import optimizer_steps
 from torchtpu.native import core
 from torchtpu.ops.kit.trees import leaves, tensors_in
 
@@ -109,8 +106,7 @@ class Tracer(TorchFunctionMode):
         self._expected = {optimizer: settings_of(optimizer) for optimizer in optimizers}
         epochs = [getattr(scheduler, "last_epoch", None) for scheduler in schedulers]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            stack.enter_context(register_optimizer_step_post_hook(self._after_step))
+            stack.enter_context(optimizer_steps.captured(self._before_step, self._after_step))
             for scheduler in schedulers:
                 step = functools.partial(self._step_scheduler, scheduler, scheduler.step)
                 stack.enter_context(mock.patch.object(scheduler, "step", step))
@@ -145,6 +141,11 @@ class Tracer(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.Tensor.item and not args[0].is_cpu:
+            core().refuse_in_capture(
+                "An optimizer that reads a tpu tensor on the host",
+                "Make it with capturable=True or fused=True, or step it outside the captured step.",
+            )
         first = core().captured_so_far()[1]
         result = func(*args, **kwargs)
         given = list(leaves([args, [*kwargs.values()]]))
@@ -162,9 +163,7 @@ class Tracer(TorchFunctionMode):
             return self._program.note(result, func, *args, **kwargs)
         return result
 
-    def _before_step(self, optimizer: Optimizer, *_: object) -> None:
-        if torch.compiler.is_compiling() or not core().is_capturing():
-            return
+    def _before_step(self, optimizer: Optimizer) -> None:
         if optimizer in self._scheduled:
             self.obstacle = "it steps a scheduler before its optimizer"
         self.optimizers[optimizer] = None
@@ -186,11 +185,10 @@ class Tracer(TorchFunctionMode):
                 self.first_settings.append(_value_of(value))
         self._in_step.enter_context(self)
 
-    def _after_step(self, *_: object) -> None:
-        if not torch.compiler.is_compiling() and core().is_capturing():
-            self._depth -= 1
-            if self._depth == 0:
-                self._in_step.close()
+    def _after_step(self, _: Optimizer) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._in_step.close()
 
     @contextlib.contextmanager
     def _traced_setting(self, group: dict[str, Any], name: str) -> Iterator[None]:

@@ -58,7 +58,7 @@ class Recording:
                 tracer.following(found.optimizers, found.schedulers),
             ):
                 result, has_changed_arguments = arguments.call(knowledge.function)
-                result = self._take_apart(result)
+                result = self._take_apart(result, arguments)
             self._compare(knowledge, arguments, before, tracer)
         except BaseException:
             # The Python so far has had its effects, and the tensors must keep in step with it.
@@ -74,7 +74,7 @@ class Recording:
         self._run_first(arguments)
         return result
 
-    def _take_apart(self, result: Any) -> Any:
+    def _take_apart(self, result: Any, arguments: Arguments) -> Any:
         leaves, self._spec = pytree.tree_flatten(result)
         self._positions = [at for at, leaf in enumerate(leaves) if is_plain_tensor(leaf)]
         needing = [at for at in self._positions if leaves[at].grad_fn]
@@ -85,7 +85,11 @@ class Recording:
                 leaves[at] = leaves[at].detach()
             result = pytree.tree_unflatten(leaves, self._spec)
         self._results = [leaves[at] for at in self._positions]
-        self._leaves = [None if is_plain_tensor(leaf) else leaf for leaf in leaves]
+        # To keep an argument, such as a cache, would be to keep its memory.
+        objects = {id(each): number for number, each in enumerate(arguments.objects)}
+        self._objects = {at: objects[id(x)] for at, x in enumerate(leaves) if id(x) in objects}
+        filled = {*self._positions, *self._objects}
+        self._leaves = [None if at in filled else leaf for at, leaf in enumerate(leaves)]
         return result
 
     def _compare(
@@ -180,6 +184,8 @@ class Recording:
         leaves = self._leaves.copy()
         for at, tensor in zip(self._positions, tensors, strict=False):
             leaves[at] = tensor
+        for at, number in self._objects.items():
+            leaves[at] = arguments.objects[number]
         return self._spec.unflatten(leaves)
 
 

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from torchtpu import device
 from torchtpu.compile import numbers
 from torchtpu.graph.interpreter import Interpreter, NeedsValues
+from torchtpu.native import core
 from torchtpu.ops.kit import context
 from torchtpu.ops.kit.trees import leaves
 
@@ -93,11 +94,36 @@ def _while_loop(
     return [interpreter.new(array) for array in results]
 
 
+def place_random_states(graph: fx.Graph) -> None:
+    """PyTorch takes a saved state for a CPU tensor, which would keep its ops out of regions."""
+    for node in graph.nodes:
+        if node.target is rng_prims.run_and_save_rng_state:
+            by_position = {user.args[1]: user for user in node.users}
+            if (state := by_position.get(0)) and (result := by_position.get(1)):
+                node.meta["val"] = _on_device(state), result.meta.get("val")
+        elif node.target is rng_prims.run_with_rng_state:
+            _on_device(node.args[0])
+            if "val" not in node.meta:
+                _, op, *args = fx.node.map_arg(node.args, lambda given: given.meta["val"])
+                with node.args[0].meta["val"].fake_mode:
+                    node.meta["val"] = op(*args, **node.kwargs)
+
+
+def _on_device(state: fx.Node) -> torch.Tensor:
+    with state.meta["val"].fake_mode:
+        state.meta["val"] = fake = torch.empty(2, dtype=torch.int64, device="tpu")
+    return fake
+
+
 def _run_and_save_state(op: Graph, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
     if interpreter := _tracing():
         with _pop_mode_temporarily():
             state = interpreter.new(jnp.stack(interpreter.effects.next_random_state()))
     else:
+        core().refuse_in_capture(
+            "A checkpointed random op that is compiled apart from its graph",
+            "Checkpoint it outside torch.compile.",
+        )
         state = device.get_rng_state().view(torch.int64).to("tpu")
     return state, op(*args, **kwargs)
 

@@ -40,6 +40,7 @@ def prepare(module: fx.GraphModule) -> None:
     for child in module.children():
         if isinstance(child, fx.GraphModule):
             prepare(child)
+    control_flow.place_random_states(module.graph)
     for node in list(module.graph.nodes):
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # Our strides need not be those that were traced.

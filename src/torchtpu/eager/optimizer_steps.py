@@ -1,7 +1,8 @@
-"""Tells the core where an optimizer's step begins and ends."""
+"""Tells the core, and a capture, where an optimizer's step begins and ends."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +12,20 @@ from torch.optim.optimizer import (
 )
 
 from torchtpu.native import core
+
+Listener = Callable[[torch.optim.Optimizer], None]
+# Dynamo would compile an optimizer again for each new hook, so captures use the ones here.
+_listeners: list[tuple[Listener, Listener]] = []
+
+
+@contextlib.contextmanager
+def captured(before: Listener, after: Listener = lambda _: None) -> Iterator[None]:
+    """Calls these around each step that is captured within the block."""
+    _listeners.append((before, after))
+    try:
+        yield
+    finally:
+        _listeners.pop()
 
 
 def watch() -> None:
@@ -22,10 +37,12 @@ def _is_eager() -> bool:
     return not torch.compiler.is_compiling() and not core().is_in_bad_fork()
 
 
-def _begin(_: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _begin(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The first of `args` is the optimizer, and the second its closure."""
     if not _is_eager():
         return None
+    if _listeners and core().is_capturing():
+        _listeners[-1][0](optimizer)
     core().set_in_optimizer_step(True)
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": _outside_step(closure)}
@@ -47,6 +64,8 @@ def _outside_step(closure: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _end(*_: object) -> None:
+def _end(optimizer: Any, *_: object) -> None:
     if _is_eager():
+        if _listeners and core().is_capturing():
+            _listeners[-1][1](optimizer)
         core().end_optimizer_step()

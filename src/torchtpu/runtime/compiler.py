@@ -20,6 +20,12 @@ _QUICK_CPU_OPTIONS = {"xla_backend_optimization_level": 0}
 # kernels only once.
 _SMALL_CPU_PROGRAM_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 _SMALL_PROGRAM_EQUATIONS = 40
+# In a whole step, the default order and copies keep a tenth more memory, and are no faster.
+_HUGE_PROGRAM_EQUATIONS = 2000
+_HUGE_CPU_PROGRAM_OPTIONS = {
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_cpu_copy_insertion_use_region_analysis": True,
+}
 # On these LLVM's level 3 takes up to ten times as long, and the result is no faster.
 _SMALL_LLVM_OPTIONS = {
     "xla_backend_optimization_level": 2,
@@ -61,6 +67,8 @@ def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
     options: dict[str, Any] = dict(_CPU_OPTIONS)
     if len(equations) <= _SMALL_PROGRAM_EQUATIONS and jax_internals.IS_JAX_0_10:
         options |= _SMALL_CPU_PROGRAM_OPTIONS | _SMALL_LLVM_OPTIONS
+    if len(equations) >= _HUGE_PROGRAM_EQUATIONS and jax_internals.IS_JAX_0_10:
+        options |= _HUGE_CPU_PROGRAM_OPTIONS
     types = (operand.aval for equation in equations for operand in equation.invars)
     disabled = []
     if any(getattr(type_, "dtype", "") is np.dtype(jax.dtypes.bfloat16) for type_ in types):
