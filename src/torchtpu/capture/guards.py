@@ -67,6 +67,7 @@ class Guards:
         # Whether a tensor that the step keeps has changed its shape, as a growing cache does.
         self.has_grown = False
         self._slots: list[Place] = []
+        self._scratch: list[Place] = []
         self.old: list[torch.Tensor] = []
         self.new: list[torch.Tensor] = []
         self._compare_places(before.reachable, after, unguarded)
@@ -88,9 +89,12 @@ class Guards:
             if key in unguarded:
                 continue
             was_empty = before.lengths.get(id(old), (old, None))[1] == 0
-            is_reset = was_empty and type(old) is type(place.value) and not place.value
-            if is_reset or is_same(old, place.value):
+            if is_same(old, place.value):
                 places.append(place)
+            elif was_empty and type(old) is type(place.value) and not place.value:
+                # The next call fills this one and drops it, so it must not be kept.
+                self._scratch.append(place._replace(value=None))
+                after.lengths.pop(id(place.value), None)
             elif is_plain_tensor(old) and is_plain_tensor(place.value):
                 self._slots.append(place._replace(value=None))
                 self.old.append(old)
@@ -137,6 +141,9 @@ class Guards:
     def change(self) -> str | None:
         """The name of something that is not as it was."""
         try:
+            for container, key, _, its_name in self._scratch:
+                if container[key]:
+                    return its_name
             if self._snapshot.is_unchanged() and all(map(_is_unchanged, self._others)):
                 return None
             resized = (name for items, length, name in self._lengths if len(items) != length)

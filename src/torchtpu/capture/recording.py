@@ -65,12 +65,12 @@ class Recording:
             self._replay = core().end_capture(arguments.tensors, [], [])
             self._run_first(arguments)
             raise
+        del before, found  # What the step has let go of must not become an output.
         guards = self._guards
         self._replay = core().end_capture(
             arguments.tensors + guards.old, self._results + guards.new, guards.leaves
         )
         self._finish(tracer, has_changed_arguments)
-        del before, found
         self._run_first(arguments)
         return result
 
