@@ -223,7 +223,7 @@ def test_a_bad_index_is_reported_after_a_replay():
     ],
 )
 def test_what_cannot_be_replayed_raises_at_its_line_and_loses_nothing(action, message):
-    x, graph, state = torch.ones(4, device="tpu"), torch.accelerator.Graph(), None
+    x, graph = torch.ones(4, device="tpu"), torch.accelerator.Graph()
     state = torch.tpu.get_rng_state()
     with pytest.raises(RuntimeError, match=message) as raised, graph:
         x.add_(torch.rand_like(x))
@@ -303,6 +303,9 @@ def test_the_life_of_a_graph(tmp_path):
     with contextlib.ExitStack() as stack, pytest.raises(RuntimeError, match="cannot overlap"):
         stack.enter_context(torch.accelerator.Graph())
         torch.accelerator.Graph().capture_begin()
+    abandoned = torch.accelerator.Graph()
+    abandoned.capture_begin()
+    abandoned.reset()
     del x
     graph.replay()
     assert_same(y, torch.ones(2).tanh())

@@ -228,6 +228,33 @@ def test_arguments_that_share_a_storage_only_in_some_calls():
     compare(job)
 
 
+def test_views_that_overlap_and_are_written():
+    def job(wrap):
+        rows, step = batch(), wrap(lambda x, y: x.add_(1) * y)
+        return [step(rows[:2], rows[1:3]) for _ in range(5)], rows
+
+    compare(job)
+
+
+def test_a_carried_tensor_that_is_sometimes_reset_to_another_name():
+    def job(wrap):
+        state = types.SimpleNamespace(start=batch(), hidden=None)
+
+        @wrap
+        def step():
+            state.hidden = state.hidden * 2 + state.start
+            return state.hidden
+
+        results = []
+        for index in range(9):
+            if index < 5:
+                state.hidden = state.start
+            results.append(step())
+        return results
+
+    compare(job)
+
+
 def test_gradients_accumulate_across_calls():
     def job(wrap):
         model = mlp(8, 1).to("tpu")

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -38,14 +39,22 @@ class Arguments:
         self.objects.append(leaf)
         return id(leaf)
 
-    def make_whole(self) -> None:
-        """A replay takes whole storages on the device, wherever in a dataset the batch was."""
+    def versions(self) -> list[int]:
+        return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]
+
+    def make_whole(self, written: Collection[int]) -> None:
+        """A replay takes whole storages on the device, wherever in a dataset the batch was.
+
+        A copy would miss writes through another name, so what is `written` stays as it is.
+        """
+        kept = {self.tensors[index].untyped_storage() for index in written}
         for index, tensor in enumerate(self.tensors):
-            if tensor.is_cpu or tensor.untyped_storage().nbytes() != tensor.nbytes:
+            storage = tensor.untyped_storage()
+            if tensor.is_cpu or (storage.nbytes() != tensor.nbytes and storage not in kept):
                 self._originals[index] = tensor
                 self.tensors[index] = tensor.to("tpu", copy=True)
 
-    def write_back(self, written: Any) -> None:
+    def write_back(self, written: Collection[int]) -> None:
         for index, original in self._originals.items():
             if index in written:
                 original.copy_(self.tensors[index])

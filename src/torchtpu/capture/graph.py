@@ -62,6 +62,10 @@ class Graph:
         core().launch_due()
 
     def reset(self) -> None:
+        if self._capturing:
+            core().end_capture([], [], [])
+            self._capturing.close()
+            self._capturing, self._epochs = None, {}
         self._replay, self._settings = None, {}
 
     def debug_dump(self, path: str) -> None:

@@ -77,13 +77,14 @@ class Recording:
     def _take_apart(self, result: Any, arguments: Arguments) -> Any:
         leaves, self._spec = pytree.tree_flatten(result)
         self._positions = [at for at, leaf in enumerate(leaves) if is_plain_tensor(leaf)]
-        needing = [at for at in self._positions if leaves[at].grad_fn]
-        if needing and not core().captured_so_far()[2]:
-            self.obstacle = "its result needs gradients: call backward() in it, or use no_grad()"
-        elif needing:
-            for at in needing:
-                leaves[at] = leaves[at].detach()
-            result = pytree.tree_unflatten(leaves, self._spec)
+        if needing := [at for at in self._positions if leaves[at].requires_grad]:
+            if _are_done_with_autograd([leaves[at] for at in needing]):
+                leaves = [x.detach() if at in needing else x for at, x in enumerate(leaves)]
+                result = pytree.tree_unflatten(leaves, self._spec)
+            else:
+                self.obstacle = (
+                    "its result needs gradients: call backward() in it, or use no_grad()"
+                )
         self._results = [leaves[at] for at in self._positions]
         # To keep an argument, such as a cache, would be to keep its memory.
         objects = {id(each): number for number, each in enumerate(arguments.objects)}
@@ -103,10 +104,12 @@ class Recording:
         if hidden := [each for each in tracer.optimizers if each not in after.optimizers]:
             knowledge.hidden_optimizers += hidden
             self.obstacle = "it uses a new optimizer"
-        # The capture cannot tell an argument from the same tensor under another name.
-        named = {t.untyped_storage() for t in before.reachable.tensors if is_plain_tensor(t)}
-        tensors = enumerate(arguments.tensors)
-        self._pinned = [(at, t) for at, t in tensors if t.untyped_storage() in named]
+        if not _are_done_with_autograd(self._guards.new):
+            self.obstacle = "it keeps a tensor that needs gradients"
+        # The capture cannot tell a given tensor from the same one under another name.
+        named = {t.untyped_storage() for t in self._guards.watched if is_plain_tensor(t)}
+        given = enumerate(arguments.tensors + self._guards.old)
+        self._pinned = [(at, t) for at, t in given if t.untyped_storage() in named]
 
     def _finish(self, tracer: Tracer, has_changed_arguments: bool) -> None:
         self._replay.watch(self._guards.watched)
@@ -133,9 +136,9 @@ class Recording:
         """The tensors to replay it on, or else the name of what has changed."""
         if changed := self._guards.change():
             return changed
-        if self._pinned and any(arguments.tensors[at] is not t for at, t in self._pinned):
-            return "an argument that the step also uses by another name"
         given = arguments.tensors + self._guards.carried()
+        if self._pinned and any(given[at] is not tensor for at, tensor in self._pinned):
+            return "a tensor that the step also uses by another name"
         if all(map(torch.is_tensor, given)) and self._replay.fits(given):
             return given
         return "a tensor's storage, layout or gradient"
@@ -187,6 +190,12 @@ class Recording:
         for at, number in self._objects.items():
             leaves[at] = arguments.objects[number]
         return self._spec.unflatten(leaves)
+
+
+def _are_done_with_autograd(tensors: list[torch.Tensor]) -> bool:
+    """A replay gives tensors that need no gradients, which is right only after `backward()`."""
+    has_backward = core().captured_so_far()[2]
+    return all(has_backward and not t.is_leaf for t in tensors if t.requires_grad)
 
 
 def _has_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:

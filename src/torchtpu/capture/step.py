@@ -4,7 +4,6 @@ The first call runs as it is, and makes any state that is made lazily. The next 
 and then run as one program. Once a recording has predicted the one after it, calls are replayed.
 """
 
-import contextlib
 import dataclasses
 import warnings
 import weakref
@@ -39,6 +38,8 @@ class _Kind:
     def __init__(self, arguments: Arguments) -> None:
         self.by_shapes: Lru[Hashable, _Attempts] = Lru(_MOST_SHAPES)
         self.runs_python = False
+        # The tensors that the first call wrote.
+        self.written: list[int] = []
         self._first_shapes = [tensor.shape for tensor in arguments.tensors]
         self._varying: list[set[int]] = [set() for _ in arguments.tensors]
         # An id is in the key, so its object must not die unnoticed.
@@ -71,14 +72,11 @@ class CapturedStep:
         arguments = Arguments(args, kwargs)
         kind = self._kinds.get(key := (arguments.key, core().ambient_settings()))
         if kind is None:
-            self._add_kind(key, arguments)
-            # As in a recording, so that the planner sees each size from the first.
-            with host_work.switched(False):
-                return self._knowledge.function(*args, **kwargs)
+            return self._run_first(self._add_kind(key, arguments), arguments)
         if kind.runs_python:
             return self._knowledge.function(*args, **kwargs)
         self._new_kinds = 0
-        arguments.make_whole()
+        arguments.make_whole(kind.written)
         shapes = tuple(tensor.shape for tensor in arguments.tensors)
         attempts = kind.by_shapes.get(shapes) or kind.by_shapes.put(shapes, _Attempts())
         changed = None
@@ -96,7 +94,14 @@ class CapturedStep:
         del given
         return self._record(kind, attempts, arguments, recording, None)
 
-    def _add_kind(self, key: Hashable, arguments: Arguments) -> None:
+    def _run_first(self, kind: _Kind, arguments: Arguments) -> Any:
+        before = arguments.versions()
+        with host_work.switched(False):  # As in a recording, so that the planner sees each size.
+            result, _ = arguments.call(self._knowledge.function)
+        kind.written = [at for at, now in enumerate(arguments.versions()) if now != before[at]]
+        return result
+
+    def _add_kind(self, key: Hashable, arguments: Arguments) -> _Kind:
         kind = self._kinds.put(key, _Kind(arguments))
         kinds = weakref.proxy(self._kinds)
         for each in arguments.objects:
@@ -110,6 +115,7 @@ class CapturedStep:
                 "is not replayed, since an argument that is not a tensor, or one that requires "
                 "gradients, is new in each call. Pass a number that changes as a tensor."
             )
+        return kind
 
     def _record(
         self,
@@ -127,9 +133,8 @@ class CapturedStep:
         if not recording.obstacle:
             if earlier and predicted is not None:
                 reason = recording.difference_from(earlier, predicted)
-            with contextlib.suppress(ValueError):
-                attempts.recordings.remove(earlier)  # type: ignore[arg-type]
-            attempts.recordings = [recording, *attempts.recordings][:_MOST_RECORDINGS]
+            others = (each for each in attempts.recordings if each is not earlier)
+            attempts.recordings = [recording, *others][:_MOST_RECORDINGS]
         if reason is None:
             attempts.in_vain = 0
             self._warn_of_tallies()

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchtpu.capture.reachable import PLAIN, Place, Reachable
+from torchtpu.capture.reachable import PLAIN, Reachable
 
 _USES = "eq ne lt le gt ge bool mod divmod floordiv truediv mul pow and rshift neg float"
 _REFLECTED_USES = "rsub rmod rfloordiv rtruediv rmul rpow"
@@ -46,7 +46,7 @@ for _name in f"{_USES} {_REFLECTED_USES}".split():
 class Tallies:
     def __init__(self) -> None:
         # Integers that the step changes, and lists to which it appends plain values.
-        self._counts: dict[tuple[int, Any], Place] = {}
+        self._counts: set[tuple[int, Any]] = set()
         self.lists: dict[str, list[Any]] = {}
         # Those of the counts that the latest recording did not use.
         self.unused: dict[tuple[int, Any], str] = {}
@@ -56,7 +56,7 @@ class Tallies:
             old = before.places.get(key, place).value
             is_settable = hasattr(place.container, "__setitem__")
             if type(old) is type(place.value) is int and old != place.value and is_settable:
-                self._counts[key] = place
+                self._counts.add(key)
         for items, length, name in before.lengths.values():
             added = items[length:] if type(items) is list else []
             if added and all(isinstance(item, PLAIN) for item in added):
@@ -64,7 +64,7 @@ class Tallies:
 
     @contextlib.contextmanager
     def watching(self, before: Reachable) -> Iterator[None]:
-        counts = [key for key in self._counts if key in before.places]
+        counts = [key for key in before.places if key in self._counts]
         uses: dict[Any, list[str]] = {k: [] for k in counts if type(before.places[k].value) is int}
         for key, its_uses in uses.items():
             container, name, value, _ = before.places[key]

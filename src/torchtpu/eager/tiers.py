@@ -62,9 +62,9 @@ def choose_executable(segment: Segment, on_schedule: bool = False) -> Selection:
         new = _new_variant(program, segment, wanted, variants, on_schedule or segment.is_graph)
     elif is_hot and best.may_bake:
         best.stop_baking()
-        if baked := baking.when_hot(program, segment):
+        if not on_schedule and (baked := baking.when_hot(program, segment)):
             new = Variant(program, best.interface._replace(baked=baked))
-            new.start(on_schedule, is_recompile=True)
+            new.start(is_awaited=False, is_recompile=True)
     if new:
         variants = _kept.keep(program.digest, [new, *variants][:_VARIANTS_KEPT])
     if not (usable := _best([each for each in variants if each.is_usable], wanted, segment)):

@@ -64,7 +64,7 @@ class Variant:
         self._has_been_selected, baked = True, self.interface.baked
         if not (executable := self._task.result):
             return Selection(None, is_final, self._task, baked)
-        if is_hot and executable.hot_after and not self._recompile:
+        if is_hot and executable.hot_after and not (self._recompile or self.may_bake):
             totals.programs["recompiled"] += 1
             self._trace()
             self._recompile = Task(functools.partial(self._compile, False), is_awaited=False)
