@@ -15,7 +15,7 @@ import torchtpu  # noqa: F401
 from benchmarks import models, report
 
 _DEVICES = ("tpu", "cpu")
-_WARM_UP_STEPS, _ROUNDS, _STEPS_PER_ROUND = 6, 10, 5
+_WARM_UP_STEPS, _ROUNDS, _STEPS_PER_ROUND = 6, 8, 5
 
 
 def all_reduce(device):
@@ -72,9 +72,11 @@ def compare(make_step):
     return *map(statistics.median, times), torch.tpu.stats().compiles
 
 
-def row(what, ours, theirs, unit, limit):
-    print(report.verdict(what, ours / theirs, highest=limit))
-    return [what, f"{ours:.3g} {unit}", f"{theirs:.3g} {unit}", f"{ours / theirs:.2f}"]
+def row(what, repeats, limit):
+    """Each repeat has our figure and the baseline's."""
+    ratios = [ours / theirs for ours, theirs in repeats]
+    print(report.verdict(what, statistics.median(ratios), highest=limit))
+    return [what, *map(report.with_spread, (*zip(*repeats, strict=True), ratios))]
 
 
 def speed_rows():
@@ -83,9 +85,9 @@ def speed_rows():
         ("DDP step", lambda device: training(device, replicated), 1.25),
         ("FSDP2 step", lambda device: training(device, sharded), 1.25),
     ]:
-        ours, theirs, compiles = compare(make_step)
-        assert compiles == 0, f"a steady {what} compiled {compiles} programs"
-        yield row(f"{what}, 2 ranks, against gloo", ours, theirs, "ms", limit)
+        repeats = [compare(make_step) for _ in range(report.REPEATS)]
+        assert not any(compiles for *_, compiles in repeats), f"a steady {what} compiled"
+        yield row(f"{what}, ms, 2 ranks, against gloo", [each[:2] for each in repeats], limit)
 
 
 def memory_rows():
@@ -99,7 +101,7 @@ def memory_rows():
         steps.append(training("tpu", parallelize))
         steps[-1](), steps[-1]()
         held.append(active_mebibytes() - before)
-    yield row("Device memory between FSDP2 steps, 4 ranks, against 1", *held, "MiB", 0.3)
+    yield row("Device memory between FSDP2 steps, MiB, 4 ranks, against 1", [held], 0.3)
 
 
 def work(rank, size, folder, rows):

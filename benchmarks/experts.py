@@ -11,7 +11,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 import torchtpu  # noqa: F401
 from benchmarks import measure, report
 from torchtpu.preflight.dry_run import DryRun
-from torchtpu.runtime import offline
+from torchtpu.runtime import offline, tpu_host
 from torchtpu.runtime.chips import CHIPS
 
 BATCH, EXPERTS, CHOSEN = 64, 128, 8
@@ -20,7 +20,7 @@ MODELS = {
     "Qwen3-30B-A3B": (Qwen3MoeExperts, Qwen3MoeConfig, 2048, 768),
     "Gemma 4 26B-A4B": (Gemma4TextExperts, Gemma4TextConfig, 2816, 704),
 }
-_REDUCTION, _ROUNDS = 8, 15
+_REDUCTION, _ROUNDS = 8, 7
 
 
 def build(model, implementation, reduction=1):
@@ -64,27 +64,32 @@ def milliseconds(model):
     for step in steps[1:]:
         torch.testing.assert_close(step(), steps[0](), rtol=1e-4, atol=1e-5)
     rounds = [[1e3 * measure.timed(step)[0] for step in steps] for _ in range(_ROUNDS)]
-    return map(statistics.median, zip(*rounds, strict=True))
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+def print_estimates():
+    estimates = []
+    for model in MODELS:
+        ours, theirs = (compiled_for_v6e(model, name) for name in ("grouped_mm", "batched_mm"))
+        for what, own, other in zip(("accessed", "temporary"), ours, theirs, strict=True):
+            estimates.append([f"{model}, {what}", f"{own / 1e9:.3f}", f"{other / 1e9:.3f}"])
+    print(report.table(["GB", "`grouped_mm`", "`batched_mm`"], estimates))
 
 
 @torch.no_grad()
 def main():
     torch.tpu.set_eager_mode("fused")
-    estimates, times = [], []
+    if tpu_host.has_libtpu():
+        print_estimates()
+    times = []
     for model in MODELS:
-        ours, theirs = (compiled_for_v6e(model, name) for name in ("grouped_mm", "batched_mm"))
-        for what, own, other in zip(("accessed", "temporary"), ours, theirs, strict=True):
-            estimates.append([f"{model}, {what}", f"{own / 1e9:.3f}", f"{other / 1e9:.3f}"])
-        own, *others = milliseconds(model)
-        times.append([model, f"{own:.1f}", *(f"{t:.1f} ({t / own:.1f}x)" for t in others)])
-    tables = [
-        "The compiler's estimates for v6e, at full size in bfloat16. Nothing ran.\n",
-        report.table(["GB", "`grouped_mm`", "`batched_mm`"], estimates),
-        f"Measured on the stand-in, in Fused and float32, at 1/{_REDUCTION} of both widths, on\n"
-        f"{report.describe_machine()}:\n",
-        report.table(["Milliseconds", "`grouped_mm`", "`batched_mm`", "`eager`"], times),
-    ]
-    report.fill(Path(__file__).parent.parent / "docs" / "kernels.md", "\n".join(tables))
+        repeats = [milliseconds(model) for _ in range(report.REPEATS)]
+        times.append([model, *map(report.with_spread, zip(*repeats, strict=True))])
+    table = report.table(["Milliseconds", "`grouped_mm`", "`batched_mm`", "`eager`"], times)
+    report.fill(
+        Path(__file__).parent.parent / "docs" / "kernels.md",
+        f"Measured at commit {report.commit()} on {report.describe_machine()}.\n\n{table}",
+    )
 
 
 main()

@@ -26,6 +26,7 @@ CONTENDERS = {
     "torchax": "torchax 0.0.13, eager",
 }
 _OURS = ("debug", "strict", "fused", "compile", "compile-model", "capture")
+REPEATS = 3
 _AGREEMENT = 2e-3
 _MARKS = ("<!-- measured: begin -->\n", "<!-- measured: end -->\n")
 
@@ -69,7 +70,7 @@ def with_spread(values):
         f"{value:.3g}" if value < 100 else f"{value:.0f}"
         for value in (statistics.median(values), min(values), max(values))
     )
-    return f"{middle} ({low}\N{EN DASH}{high})"
+    return middle if low == high else f"{middle} ({low}\N{EN DASH}{high})"
 
 
 def measured_contenders(steps, field="step"):
