@@ -162,6 +162,21 @@ def test_a_training_step_is_one_launch_that_reuses_its_memory(compiled):
     assert_same([*model.parameters()], [*reference.parameters()], atol=1e-4, rtol=1e-3)
 
 
+def test_forward_and_backward_as_two_graphs():
+    reference, model = on_both(mlp(4, 2))
+    x = torch.zeros(3, 4, device="tpu")
+    forward, loss = captured(lambda: model(x).square().sum())
+    backward, _ = captured(loss.backward, pool=forward.pool())
+    for _ in range(2):
+        x.copy_(batch := torch.randn(3, 4))
+        torch.tpu.reset_stats()
+        forward.replay(), backward.replay()
+        reference.zero_grad()
+        reference(batch).square().sum().backward()
+        assert_same(*([weight.grad for weight in m.parameters()] for m in (model, reference)))
+        assert torch.tpu.stats().launches == 2
+
+
 def test_a_snapshot_of_the_weights_is_kept_and_needs_no_second_graph_program():
     weight = torch.ones(5, 7, device="tpu") * 2
     graph, _ = captured(lambda: weight.mul_(2).sin())

@@ -84,6 +84,21 @@ def test_a_clean_script_has_no_findings(check):
     assert 3 << 20 < report.peak_bytes < 8 << 20
 
 
+def test_a_captured_step_is_counted_and_its_findings_have_its_lines(check):
+    source = """
+        import torch
+        weight = torch.ones(256, 256).to("tpu")
+        @torch.tpu.capture
+        def step(x):
+            return (x @ weight).sum()
+        while True:
+            step(torch.ones(256, 256).to("tpu"))
+    """
+    report, _ = check(source, "--steps", 6)
+    assert [(f.kind, f.line) for f in report.findings] == [("matmul_precision", 6)]
+    assert (report.steps, report.stopped_at_limit, report.would_fail) == (6, True, False)
+
+
 def test_without_libtpu_a_report_says_what_it_could_not_see(check):
     source = """
         import torch, torchtpu.pallas as tp

@@ -41,6 +41,8 @@ class Step:
     host_on_tpu: str | None = None
     # Whether its slices are likely to start at the same places in every launch.
     has_steady_starts: bool = False
+    # The steps within, if it is a capture.
+    parts: Sequence["Step"] = ()
 
     def __call__(self, *operands: Array) -> tuple[list[Array], list[Array]]:
         """From buffers and used scalars to new buffers, and whether each check passed."""

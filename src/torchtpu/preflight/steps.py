@@ -15,12 +15,13 @@ class LimitReached(BaseException):
 
 
 class StepCounter:
-    """A step is an optimizer's; with no optimizer, a model's call; with neither, a host read."""
+    """A step is the first of these that a script has: a replay, an optimizer's step, a model's
+    call, a host read."""
 
     def __init__(self, limit: int, on_step: Callable[[], None]) -> None:
         self._limit, self._on_step = limit, on_step
         self._counts: dict[str, collections.Counter[Hashable]] = {
-            kind: collections.Counter() for kind in ("optimizer", "model", "read")
+            kind: collections.Counter() for kind in ("replay", "optimizer", "model", "read")
         }
         # Rises at anything that may end an iteration of some loop.
         self.iteration = 0
@@ -43,6 +44,9 @@ class StepCounter:
     def note_read(self, place: Hashable) -> None:
         self._note("read", place)
 
+    def note_replay(self) -> None:
+        self._note("replay", None)
+
     def _enter(self, module: nn.Module, _: object) -> None:
         if not torch.compiler.is_compiling():
             self.running_modules.append(id(module))
@@ -62,7 +66,7 @@ class StepCounter:
             return
         self._on_step()
         is_due = self._limit and self._counts[kind][source] % self._limit == 0
-        if is_due and (kind == "optimizer" or not _an_optimizer_exists()):
+        if is_due and (kind in ("replay", "optimizer") or not _an_optimizer_exists()):
             raise LimitReached
 
 

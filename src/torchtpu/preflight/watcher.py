@@ -113,6 +113,8 @@ class Watcher:
             self._before_compile(self._refusal(launches, "it ended the process"))
             _ = launches.verdict
             self._before_compile(None)
+        if launches.program.steps[0].parts:
+            self._counter.note_replay()
 
     def _upload(self, *description: Any) -> Any:
         most = self._ledger.most_buffer_bytes
@@ -130,16 +132,17 @@ class Watcher:
         return transfers.download(buffer)
 
     def _location_of(self, step: Step) -> Location:
-        return self._origins[step.digest].location
+        origin = self._origins.get(step.digest)  # A capture of copies alone has no op.
+        return origin.location if origin else self._unknown
 
     def _refusal(self, launches: Launches, words: str) -> Finding:
         message = f"A {self._ledger.chip.name} refuses {launches.program.name}: {words}"
-        return _finding("refused", self._location_of(launches.program.steps[0]), message)
+        return _finding("refused", self._location_of(_op_steps(launches)[0]), message)
 
     def findings(self) -> Iterator[Finding]:
         runs: collections.Counter[Step] = collections.Counter()
         for launches in self._ledger.launches.values():
-            for step in launches.program.steps:
+            for step in _op_steps(launches):
                 runs[step] += launches.count
             if words := launches.verdict.refusal:
                 yield self._refusal(launches, words)
@@ -155,7 +158,7 @@ class Watcher:
     def _memory_findings(self) -> Iterator[Finding]:
         peak, largest = self._ledger.peak()
         if peak > (hbm := self._ledger.chip.hbm_bytes):
-            at = self._location_of(largest.program.steps[-1]) if largest else self._last_upload
+            at = self._location_of(_op_steps(largest)[-1]) if largest else self._last_upload
             message = f"It needs {format_bytes(peak)} here, and the chip has {format_bytes(hbm)}"
             yield _finding("out_of_memory", at, message)
 
@@ -188,7 +191,7 @@ class Watcher:
         wasted: collections.Counter[tuple[Location, str, str]] = collections.Counter()
         total = 0
         for step, count in runs.items():
-            location, is_backward = self._origins[step.digest]
+            location, is_backward = self._origins.get(step.digest, (self._unknown, False))
             for product in () if is_backward else matmuls.products_in(step.traced().jaxpr):
                 total += count * (product.flops + product.wasted_flops(size))
                 if product.is_six_passes:
@@ -205,6 +208,10 @@ class Watcher:
                 f"wastes {flops / total:.1%} of all its forward work"
             )
             yield _finding("mxu_waste", location, message)
+
+
+def _op_steps(launches: Launches) -> list[Step]:
+    return [part for step in launches.program.steps for part in step.parts or [step]]
 
 
 def _finding(kind: str, location: Location, message: str) -> Finding:

@@ -137,7 +137,12 @@ void Replay::plan(Capture& capture) {
     origins[shadow.before.get()] = &shadow;
     const c10::Storage storage(shadow.storage.lock());
     const Value* value = shadow.cell.value.get();
-    if (!value || value == shadow.before.get() || !storage || cell_of(storage).serial != serial) continue;
+    if (!storage || cell_of(storage).serial != serial) continue;
+    if (!shadow.before) {  // A later capture may read it before the first replay.
+      std::lock_guard lock(tape.mutex);
+      cell_of(storage).type = shadow.cell.type;
+    }
+    if (!value || value == shadow.before.get()) continue;
     // A copy of a whole tensor only shares its value.
     if (slots.try_emplace(value, -1 - static_cast<int>(inputs.size())).second) inputs.push_back(value);
     Binding& binding = bindings_[bind(storage)];
