@@ -13,11 +13,11 @@ __version__ = "0.1.0"
 __all__ = ["__version__", "estimate", "export", "pallas"]
 
 if _torchtpu_early.registers_on_import:
-    from torchtpu.compile.defaults import install as _install_compile_defaults
     from torchtpu.device.registration import register as _register
     from torchtpu.distributed import register as _register_distributed
+    from torchtpu.integrations.on_import import install as _watch_imports
 
     _register()
     _register_distributed()
     _sys.modules["torch.tpu.pallas"] = vars(_torch)["tpu"].pallas = pallas
-    _install_compile_defaults()
+    _watch_imports()

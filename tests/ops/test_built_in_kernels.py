@@ -1,4 +1,4 @@
-"""Attention and grouped matmul: their values, and their forms for v6e."""
+"""Grouped matmul: its values, and its forms for v6e."""
 
 import functools
 
@@ -9,98 +9,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from jax.experimental.pallas import tpu as pltpu
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
-import torchtpu
-from sweeps.tpu import launches_of, refusals_among, text_of
-from tests.helpers import assert_matches_cpu, assert_same, on_both, to
-from torchtpu.ops import attention, grouped_matmul
-from torchtpu.ops.kit import splash
+from sweeps.tpu import launches_of, refusals_among
+from tests.attention.formula import with_gradients
+from tests.helpers import assert_same, on_both, to
+from torchtpu.ops import grouped_matmul
 from torchtpu.runtime import compiler
-
-
-def with_gradients(function, *inputs):
-    result = function(*(x.requires_grad_(x.is_floating_point()) for x in inputs))
-    weights = torch.linspace(-1, 1, result.numel()).view(result.shape).to(result)
-    return result, torch.autograd.grad(result, [x for x in inputs if x.requires_grad], weights)
-
-
-def heads(length, keys, width=8, dtype=torch.float32):
-    shapes = (4, length), (2, keys), (2, keys)
-    return [torch.randn(1, *shape, width, dtype=dtype) for shape in shapes]
-
-
-attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
-
-
-@pytest.mark.parametrize("mask", [None, (45, 37), (1, 4, 1, 37), (45, 1)])
-def test_attention_in_blocks(mask, monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_SCORES", 0)
-    monkeypatch.setattr(attention, "_BLOCK", 16)
-    function = functools.partial(with_gradients, functools.partial(attend, is_causal=not mask))
-    assert_matches_cpu(function, *heads(45, 37), *([torch.randn(mask)] if mask else []))
-
-
-def test_dropout_in_blocks_is_replayed_and_differs_between_blocks(monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_SCORES", 0)
-    monkeypatch.setattr(attention, "_BLOCK", 16)
-    zeros, value = torch.zeros(1, 1, 47, 47).to("tpu"), torch.eye(47)[None, None].to("tpu")
-    weights = attend(zeros, zeros, value.requires_grad_(), dropout_p=0.5)
-    weights.backward(value.detach())
-    assert_same(value.grad.mT, weights)
-    assert not torch.equal(weights[0, 0, :16], weights[0, 0, 16:32])
-
-
-@pytest.mark.parametrize(("is_causal", "keys"), [(True, 256), (True, 384), (False, 128)])
-def test_the_splash_kernel_in_the_interpreter(is_causal, keys):
-    inputs = heads(256, keys, 128)
-    function = functools.partial(attend, is_causal=is_causal, scale=0.1)
-    expected, gradients = with_gradients(function, *to("cpu", inputs))
-    grad = torch.linspace(-1, 1, expected.numel()).view(expected.shape)
-    kernel = splash.Splash(is_causal, jax.lax.Precision.HIGHEST)
-    grad, *arrays = (jnp.asarray(x.numpy()) for x in (grad, *inputs))
-    with pltpu.force_tpu_interpret_mode(True):
-        actual = jax.jit(
-            lambda: [kernel.forward(*arrays, 0.1)[0], *kernel.backward(grad, *arrays, 0.1)]
-        )()
-    actual = [torch.tensor(np.asarray(x)) for x in actual]
-    assert_same(actual, [expected, *gradients], rtol=1e-3, atol=1e-3)
-
-
-@pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 64), (torch.float32, 256)])
-def test_long_attention_is_a_kernel_on_a_tpu_unless_the_plain_one_is_forced(dtype, width):
-    def kernels(backend):
-        with sdpa_kernel(backend):
-            launched = launches_of(lambda: with_gradients(attend, *inputs))
-        attending = [each for each in launched if "attention" in each.program.name]
-        return ["splash" in text_of(each) for each in attending]
-
-    inputs = to("tpu", heads(1024, 1024, width, dtype))
-    assert kernels(SDPBackend.FLASH_ATTENTION) == [True, True]
-    assert kernels(SDPBackend.MATH) == []
-
-
-@pytest.mark.parametrize("options", ["causal", "mask", "dropout"])
-def test_attention_over_8192_tokens_needs_a_tenth_of_the_plain_formulas_memory(options, fused):
-    def working_bytes(with_backward):
-        def step():
-            result = attend(*inputs, **chosen)
-            return torch.autograd.grad(result, inputs, result) if with_backward else result
-
-        with torch.set_grad_enabled(with_backward):
-            parts = torchtpu.estimate(step).breakdown
-        return parts["temporaries"] + parts["activations and gradients"]
-
-    with torch.device("meta"):
-        inputs = [x.requires_grad_() for x in heads(8192, 8192, 128, torch.bfloat16)]
-        mask = torch.empty(8192, 8192, dtype=torch.bfloat16)
-    chosen = {"causal": {"is_causal": True}, "mask": {"attn_mask": mask}}.get(options)
-    chosen = chosen or {"dropout_p": 0.1}
-    ours = [working_bytes(False), working_bytes(True)]
-    with sdpa_kernel(SDPBackend.MATH):
-        plain = [working_bytes(False), working_bytes(True)]
-    assert all(10 * own <= theirs for own, theirs in zip(ours, plain, strict=True))
 
 
 def by_groups(x, y, ends):
@@ -144,9 +59,10 @@ def test_grouped_mm_and_its_gradients(form, dtype):
 def test_the_tpus_forms_of_grouped_mm(axis):
     x, matrices, y = torch.randn(41, 128), torch.randn(5, 128, 128), torch.randn(41, 7)
     arrays = [jnp.asarray(z.numpy()) for z in (x, matrices, y, ENDS)]
+    options = jax.lax.Precision.HIGHEST, jnp.float32
     with pltpu.force_tpu_interpret_mode(True):
-        rows = grouped_matmul._on_tpu(*arrays[:2], arrays[3], axis, jax.lax.Precision.HIGHEST)
-    summed = grouped_matmul._summed_on_tpu(arrays[0], *arrays[2:], jax.lax.Precision.HIGHEST)
+        rows = grouped_matmul._on_tpu(*arrays[:2], arrays[3], axis, *options)
+    summed = grouped_matmul._summed_on_tpu(arrays[0], *arrays[2:], *options)
     expected = by_groups(x, matrices.mT if axis else matrices, ENDS), by_groups(x.T, y, ENDS)
     actual = [torch.tensor(np.asarray(z)) for z in (rows, summed)]
     assert_same(actual, expected, rtol=1e-4, atol=1e-4)

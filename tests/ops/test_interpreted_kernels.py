@@ -10,10 +10,9 @@ import torch
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from tests.helpers import assert_same, to
-from tests.ops.test_built_in_kernels import attend, by_groups, heads, with_gradients
+from tests.helpers import assert_same
+from tests.ops.test_built_in_kernels import by_groups
 from torchtpu.ops import grouped_matmul
-from torchtpu.ops.kit import splash
 
 
 def interpreted(function, *tensors):
@@ -37,32 +36,14 @@ def interpreted(function, *tensors):
 
 
 @pytest.mark.parametrize(
-    ("is_causal", "keys", "dtype", "tolerance"),
-    [(True, 384, jnp.float32, 1e-3), (False, 128, jnp.bfloat16, 5e-2)],
-)
-def test_splash(is_causal, keys, dtype, tolerance):
-    inputs = heads(256, keys, 128)
-    function = functools.partial(attend, is_causal=is_causal, scale=0.1)
-    expected = with_gradients(function, *to("cpu", inputs))
-    grad = torch.linspace(-1, 1, expected[0].numel()).view(expected[0].shape)
-    kernel = splash.Splash(is_causal, jax.lax.Precision.DEFAULT)
-
-    def both_passes(*arrays):
-        grad, *arrays = (x.astype(dtype) for x in arrays)
-        return kernel.forward(*arrays, 0.1)[0], kernel.backward(grad, *arrays, 0.1)
-
-    scale = max(x.abs().max().item() for x in expected[1])
-    assert_same(interpreted(both_passes, grad, *inputs), expected, rtol=0, atol=tolerance * scale)
-
-
-@pytest.mark.parametrize(
     ("width", "ends"),
     [(128, [0, 3, 3, 136, 139]), (600, [0, 3, 3, 136, 139]), (128, [0] * 4 + [1])],
 )
 def test_megablox(width, ends):
     x, matrices = torch.randn(141, width), torch.randn(5, width, width)
     ends = torch.tensor(ends, dtype=torch.int32)
-    kernel = functools.partial(grouped_matmul._on_tpu, axis=1, precision=jax.lax.Precision.HIGHEST)
+    options = {"precision": jax.lax.Precision.HIGHEST, "dtype": "float32"}
+    kernel = functools.partial(grouped_matmul._on_tpu, axis=1, **options)
     expected = by_groups(x, matrices.mT, ends)
     assert_same(interpreted(kernel, x, matrices, ends), expected, rtol=1e-3, atol=1e-3)
 

@@ -1,5 +1,6 @@
 """The `"tpu"` backend of `torch.compile`."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,9 +25,17 @@ def compile_graph(
         return torch._inductor.compile(graph, list(example_inputs), settings)
     return aot_autograd(
         fw_compiler=_compile_aten_graph,
+        decompositions=_varlen_decompositions(),
         partition_fn=_split_forward_from_backward,
         keep_inference_input_mutations=True,  # So that a KV cache is written in place.
     )(graph, example_inputs)
+
+
+def _varlen_decompositions() -> dict[Any, Any]:
+    """PyTorch wraps these around ATen ops, which a region can hold."""
+    module = sys.modules.get("torch.nn.attention.varlen")
+    wrappers = (module._varlen_attn, module._varlen_attn_backward) if module else ()
+    return {wrapper._opoverload: wrapper._init_fn for wrapper in wrappers}
 
 
 def _split_forward_from_backward(*args: Any, **kwargs: Any) -> Any:

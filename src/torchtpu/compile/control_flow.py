@@ -116,16 +116,19 @@ def _on_device(state: fx.Node) -> torch.Tensor:
 
 
 def _run_and_save_state(op: Graph, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, Any]:
-    if interpreter := _tracing():
-        with _pop_mode_temporarily():
-            state = interpreter.new(jnp.stack(interpreter.effects.next_random_state()))
-    else:
+    interpreter = _tracing()
+    if interpreter is None:
         core().refuse_in_capture(
             "A checkpointed random op that is compiled apart from its graph",
             "Checkpoint it outside torch.compile.",
         )
-        state = device.get_rng_state().view(torch.int64).to("tpu")
-    return state, op(*args, **kwargs)
+        return device.get_rng_state().view(torch.int64).to("tpu"), op(*args, **kwargs)
+    effects = interpreter.effects
+    state, draws = jnp.stack(effects.next_random_state()), effects.draws
+    result = op(*args, **kwargs)
+    # A step that draws nothing, as attention with no dropout, is not given the generator's state.
+    with _pop_mode_temporarily():
+        return interpreter.new(state if effects.draws > draws else jnp.zeros_like(state)), result
 
 
 def _run_with_state(state: torch.Tensor, op: Graph, *args: Any, **kwargs: Any) -> Any:

@@ -37,7 +37,7 @@ def _start_once() -> None:
     core().set_most_bytes_ahead(_MOST_BYTES_AHEAD_ON_CPU if is_cpu else client.total_memory() // 4)
     core().set_has_tpu_limits(platform.has_tpu_limits())
     core().set_hooks(_hooks)
-    core().claim("aten", sorted(_aten_ops_to_claim()))
+    core().claim("aten", sorted(claimed_ops()))
     optimizer_steps.watch()
 
 
@@ -94,7 +94,8 @@ def replaced_hooks(**changes: Callable[..., Any]) -> Iterator[None]:
         switch_to(previous)
 
 
-def _aten_ops_to_claim() -> set[str]:
+@functools.cache
+def claimed_ops() -> set[str]:
     """Ops with a CPU kernel, which PyTorch cannot compose of others, and ops with our own rule."""
 
     def registered(key: str) -> set[str]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core
 import numpy as np
 
 from torchtpu.runtime import client, cpu_rules, effort, emulation, jax_internals
@@ -36,6 +37,7 @@ _PASS_THAT_BREAKS_BFLOAT16 = "reshape-mover"
 # This one stores a reduction's whole operand, so a sum of bytes takes eight times their memory.
 # It also sums in pairs, which 64-bit numbers can do without.
 _PASS_THAT_STORES_OPERANDS, _LARGE_OPERAND = "tree_reduction_rewriter", 2**22
+_LOOPS = (jax.lax.scan_p, jax.lax.while_p)
 
 
 class Lowered(NamedTuple):
@@ -57,15 +59,19 @@ def lower(
         jitted = jax.jit(function, donate_argnums=donated, keep_unused=True, **placement)
         traced = jitted.trace(*arguments)
         is_cpu, equations = device.platform == "cpu", traced.jaxpr.eqns
-        rules = cpu_rules.rules_for(equations) if is_cpu else ()
-        rules += emulation.RULES if emulated_chip() and device.platform != "tpu" else ()
+        # A primitive takes the first rule that it has.
+        rules = emulation.RULES if emulated_chip() and device.platform != "tpu" else ()
+        rules += cpu_rules.rules_for(equations) if is_cpu else ()
         lowered = jax_internals.lower_with_rules(traced, rules or None)
     return Lowered(lowered, _OPTIONS | (_cpu_options(equations) if is_cpu else {}), traced.jaxpr)
 
 
 def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
     options: dict[str, Any] = dict(_CPU_OPTIONS)
-    if len(equations) <= _SMALL_PROGRAM_EQUATIONS and jax_internals.IS_JAX_0_10:
+    is_small = len(equations) <= _SMALL_PROGRAM_EQUATIONS and not _loops_over_exponentials(
+        equations
+    )
+    if is_small and jax_internals.IS_JAX_0_10:
         options |= _SMALL_CPU_PROGRAM_OPTIONS | _SMALL_LLVM_OPTIONS
     if len(equations) >= _HUGE_PROGRAM_EQUATIONS and jax_internals.IS_JAX_0_10:
         options |= _HUGE_CPU_PROGRAM_OPTIONS
@@ -76,6 +82,18 @@ def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
     if any(map(_is_large_wide_reduction, equations)):
         disabled.append(_PASS_THAT_STORES_OPERANDS)
     return options | ({"xla_disable_hlo_passes": ",".join(disabled)} if disabled else {})
+
+
+def _loops_over_exponentials(equations: Sequence[Any], is_in_loop: bool = False) -> bool:
+    """As attention does, which takes half as long again with the older emitters."""
+    return any(
+        (is_in_loop and equation.primitive is jax.lax.exp_p)
+        or any(
+            _loops_over_exponentials(body.eqns, is_in_loop or equation.primitive in _LOOPS)
+            for body in jax.extend.core.jaxprs_in_params(equation.params)
+        )
+        for equation in equations
+    )
 
 
 def _is_large_wide_reduction(equation: Any) -> bool:

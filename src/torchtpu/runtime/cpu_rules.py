@@ -1,4 +1,4 @@
-"""Other forms for the primitives that XLA's CPU client gets wrong."""
+"""Other forms for the primitives that XLA's CPU client gets wrong, or runs slowly."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from torchtpu.runtime import jax_internals
+from torchtpu.runtime import cpu_products, jax_internals
 
 
 def _is_float(dtype: Any) -> bool:
@@ -55,6 +55,12 @@ def _rule(primitive: Primitive, applies: Callable[[Any], bool], form: Callable[.
     return primitive, lower
 
 
+def _lower_product(context: Any, *operands: Any, **parameters: Any) -> Any:
+    if form := cpu_products.form_for(*context.avals_in, **parameters):
+        return mlir.lower_fun(form, multiple_results=False)(context, *operands, **parameters)
+    return jax_internals.own_lowering(lax.dot_general_p, "cpu")(context, *operands, **parameters)
+
+
 def _as_bits(*moves: Primitive) -> tuple[Any, ...]:
     return tuple(_rule(p, _is_widened, functools.partial(_moved_as_bits, p)) for p in moves)
 
@@ -62,6 +68,7 @@ def _as_bits(*moves: Primitive) -> tuple[Any, ...]:
 _PRODUCTS = (lax.conv_general_dilated_p, lax.dot_general_p)
 _REARRANGEMENTS = _as_bits(lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p)
 _RULES = (
+    (lax.dot_general_p, _lower_product),
     *_as_bits(lax.concatenate_p, lax.pad_p, lax.rev_p, lax.select_n_p, lax.slice_p),
     *_as_bits(lax.dynamic_slice_p, lax.dynamic_update_slice_p, lax.gather_p, lax.scatter_p),
     _rule(lax.max_p, _is_float, functools.partial(_winner, lax.gt)),

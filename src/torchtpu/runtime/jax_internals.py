@@ -10,7 +10,7 @@ import functools
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
@@ -142,6 +142,58 @@ def lower_with_rules(traced: Any, rules: Any) -> jax.stages.Lowered:
 def own_lowering(primitive: Any, platform: str) -> Any:
     own = mlir._platform_specific_lowerings[platform].get(primitive)
     return (own or mlir._lowerings[primitive]).rule
+
+
+class SplashMask(NamedTuple):
+    """The splash kernel's public calls take a mask that is fixed, or one entry for each score."""
+
+    # [1, blocks of queries, blocks of keys]: whether each is computed, and what to fetch there.
+    is_visited: jax.Array
+    next_keys: jax.Array
+    next_queries: jax.Array
+    # `allows` gets a query's number from `by_query`, and a key's position.
+    by_query: Any
+    allows: Callable[[jax.Array, jax.Array], jax.Array]
+    is_used: jax.Array | None
+    block: tuple[int, int]
+    cap: float | None
+
+
+def _splash_parts(mask: SplashMask) -> tuple[Any, Any, Any, dict[str, Any]]:
+    # A slow import.
+    from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as kernel
+
+    segments = None
+    if mask.is_used is not None:
+        segments = kernel.SegmentIds(jax.numpy.ones_like(mask.by_query), mask.is_used)
+    table = kernel.mask_info_lib.MaskInfo(
+        mask.next_keys, None, mask.is_visited, None, mask.by_query
+    )
+    options = {"mask_function": mask.allows, "attn_logits_soft_cap": mask.cap, "is_mqa": False}
+    options |= {"mask_value": kernel.DEFAULT_MASK_VALUE, "interpret": False}
+    return kernel, table, segments, options
+
+
+def splash_forward(mask: SplashMask, *arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """From queries, keys and values, the output and the logarithm of each query's total."""
+    kernel, table, segments, options = _splash_parts(mask)
+    options |= {"block_sizes": kernel.BlockSizes(*mask.block), "residual_checkpoint_name": None}
+    output, (log_total,) = kernel._splash_attention_forward(
+        table, *arrays, segments, None, save_residuals=True, **options
+    )
+    return output, log_total
+
+
+def splash_backward(mask: SplashMask, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """After the forward pass's arrays come the logarithms, the gradient, and the offsets."""
+    kernel, table, segments, options = _splash_parts(mask)
+    options |= dict.fromkeys(("q_layout", "k_layout", "v_layout"), kernel.QKVLayout.HEAD_DIM_MINOR)
+    options |= {"bq": mask.block[0], "bkv": mask.block[1]}
+    given = *arrays[:3], segments, None, *arrays[3:]
+    grad_query = kernel._splash_attention_bwd_dq(*given, mask_info=table, **options)
+    options |= {"bkv_compute": mask.block[1], "use_fused_bwd_kernel": False}
+    by_keys = table._replace(data_next=mask.next_queries)
+    return grad_query, *kernel._splash_attention_bwd_dkv(*given, mask_info=by_keys, **options)[1:]
 
 
 @functools.cache

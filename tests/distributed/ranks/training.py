@@ -16,7 +16,7 @@ from torch.distributed import pipelining
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -230,3 +230,32 @@ def a_closure_pads_and_replicas_stay_identical(rank, size, folder):
     own = torch.cat([weight.detach().flatten() for weight in model.parameters()])
     dist.broadcast(first := own.clone(), 0)
     assert torch.equal(own, first)
+
+
+@scenario("strict")
+def attention_on_sharded_tensors(rank, size, folder):
+    def attend(*inputs):
+        result = F.scaled_dot_product_attention(*inputs, enable_gqa=True)
+        return result, torch.autograd.grad(result, inputs, result.detach())
+
+    line, grid = (init_device_mesh("tpu", shape) for shape in ([size], [2, size // 2]))
+    compiled = torch.compile(F.scaled_dot_product_attention)
+    # Six key heads do not split evenly among four ranks.
+    for mesh, placements, groups in [
+        (line, [Shard(0)], 2),
+        (line, [Shard(1)], 4),
+        (line, [Shard(1)], 6),
+        (grid, [Shard(0), Shard(1)], 2),
+    ]:
+        shapes = (4, 2 * groups, 5, 8), (4, groups, 7, 8), (4, groups, 7, 8), (5, 7)
+        inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        layouts = [placements] * 3 + [[Replicate()] * mesh.ndim]
+        sharded = [distribute_tensor(x, mesh, p) for x, p in zip(inputs, layouts, strict=True)]
+        result, grads = attend(*sharded)
+        assert groups == 6 or [*result.placements] == placements
+        assert_same((result.full_tensor(), (*(g.full_tensor() for g in grads),)), attend(*inputs))
+    result = compiled(*sharded[:3], is_causal=True, enable_gqa=True)
+    result.sum().backward()
+    expected = F.scaled_dot_product_attention(*inputs[:3], is_causal=True, enable_gqa=True)
+    expected.sum().backward()
+    assert_same((result.full_tensor(), sharded[1].grad.full_tensor()), (expected, inputs[1].grad))

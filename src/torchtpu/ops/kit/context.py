@@ -116,6 +116,11 @@ def promoted_dtype(count: int = 2) -> np.dtype:
     return jax_dtype(elementwise_dtypes(*arguments, type_promotion_kind=kind)[1])
 
 
+def effects() -> Effects:
+    """For a lowering that runs an interpreter of its own."""
+    return _current.get().effects
+
+
 def is_padded() -> bool:
     return _current.get().effects.is_padded
 
@@ -123,6 +128,12 @@ def is_padded() -> bool:
 def dims_of(tensor: torch.Tensor) -> Sequence[Dim]:
     """Of one of the op's arguments."""
     return _current.get().effects.dims.get(id(tensor)) or [*map(extents.exact, tensor.shape)]
+
+
+def dims_of_array(x: Array) -> Sequence[Dim]:
+    """The same, for an argument as the lowering gets it."""
+    tensor = _current.get().tensors.get(id(x))
+    return [*map(extents.exact, x.shape)] if tensor is None else dims_of(tensor)
 
 
 def work_dims(shape: Sequence[int]) -> Sequence[Dim]:

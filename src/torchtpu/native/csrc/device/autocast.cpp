@@ -56,6 +56,7 @@ void register_autocast() {
   register_policy<Policy::Float32Result>(aten, {AT_FORALL_FP32_SET_OPT_DTYPE(TORCHTPU_NAME)});
   register_policy<Policy::Widest>(aten, {AT_FORALL_PROMOTE(TORCHTPU_NAME)});
 #undef TORCHTPU_NAME
+  register_policy<Policy::LowerPrecision>(library("torch_attn", c10::DispatchKey::AutocastPrivateUse1), {"_varlen_attn"});
 }
 
 }  // namespace torchtpu

@@ -1,4 +1,4 @@
-"""Sets PyTorch's compilers up for `tpu` when they are first imported, since that takes seconds."""
+"""Sets parts of PyTorch up for `tpu` when they are first imported, since that can take seconds."""
 
 import importlib
 import importlib.abc
@@ -12,6 +12,9 @@ from typing import Any
 _SETUPS = {
     "torch._dynamo": "torchtpu.compile.dynamo_setup",
     "torch._inductor.compile_fx": "torchtpu.compile.aot_inductor",
+    "torch.distributed.tensor": "torchtpu.integrations.dtensor",
+    "torch.nested._internal.ops": "torchtpu.integrations.jagged",
+    "torch.nn.attention.flex_attention": "torchtpu.compile.flex.setup",
 }
 
 

@@ -1,0 +1,1 @@
+"""FlexAttention. Dynamo turns its score and mask functions into graphs, even in eager code."""
