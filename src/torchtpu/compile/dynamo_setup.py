@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch._dynamo import device_interface, trace_rules
 from torch._dynamo.backends import registry
-from torch._subclasses.fake_impls import register_op_impl
 
 from torchtpu import device as tpu
-from torchtpu.compile import backend, fake_layouts
+from torchtpu.compile import backend, fake_layouts, fake_products
 
 
 class Interface(device_interface.DeviceInterface):
@@ -52,16 +51,7 @@ for _name in (
 
 
 fake_layouts.install()
-
-
-@register_op_impl(torch.ops.aten._grouped_mm.default)
-def _fake_grouped_mm(mode: Any, op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    if x.device.type != "tpu":
-        return NotImplemented
-    from torchtpu.ops.grouped_matmul import result_shape
-
-    with mode:
-        return x.new_empty(result_shape(x, *args, **kwargs))
+fake_products.install()
 
 
 _call_inductor = torch._TorchCompileInductorWrapper.__call__

@@ -27,22 +27,27 @@ _OVER_ROWS = (((0,), (0,)), ((), ()))
 
 @lowering(aten._grouped_mm, use_meta=False)
 def grouped_matmul(x: Array, y: Array, ends: Array | None, bias: None, out_dtype: DType) -> Array:
-    """What lies beyond the last group's end gives zeros."""
+    return product_in(x.dtype, x, y, ends)
+
+
+def product_in(dtype: DType, x: Array, y: Array, ends: Array | None) -> Array:
+    """Of the op's first two arguments. What lies beyond the last group's end gives zeros."""
     if ends is None:
-        return cast(matmul(x, y), x.dtype)
+        return cast(matmul(x, y), dtype)
     grouped = context.dims_of(context.argument(x.ndim == 3))[-2 if y.ndim == 3 else -1]
     message = "offs must not fall, and must lie between 0 and the size of the grouped dimension"
     is_valid = (_sizes(ends) >= 0) & (ends <= extents.size_of(grouped))
     ends = jnp.where(context.check(is_valid, message, RuntimeError), ends, 0)
     if x.ndim == 3:
-        return _rows_by_matrices(y.mT, x.mT, ends, not context.is_transposed(x)).mT
+        return _rows_by_matrices(dtype, y.mT, x.mT, ends, not context.is_transposed(x)).mT
     if y.ndim == 3:
-        return _rows_by_matrices(x, y, ends, context.is_transposed(y))
-    return _choose(_summed_in_loop, _summed_on_tpu, (len(ends), len(x), y.shape[1]), x.mT, y, ends)
+        return _rows_by_matrices(dtype, x, y, ends, context.is_transposed(y))
+    result = jax.ShapeDtypeStruct((len(ends), len(x), y.shape[1]), dtype)
+    return _choose(_summed_in_loop, _summed_on_tpu, result, x.mT, y, ends)
 
 
 @padding_rule(aten._grouped_mm)
-def _pad_grouped(form: Form, x: torch.Tensor, y: torch.Tensor, *_: Any) -> None:
+def pad_grouped(form: Form, x: torch.Tensor, y: torch.Tensor, *_: Any) -> None:
     """Only the dimension that is split into groups, or the rows of two stacks."""
     left, right, result = {
         (2, 3): (("rows", None), (), ("rows", None)),
@@ -56,20 +61,26 @@ def _pad_grouped(form: Form, x: torch.Tensor, y: torch.Tensor, *_: Any) -> None:
     form.results = [result]
 
 
-def _rows_by_matrices(x: Array, matrices: Array, ends: Array, is_transposed: bool) -> Array:
+def _rows_by_matrices(
+    dtype: DType, x: Array, matrices: Array, ends: Array, is_transposed: bool
+) -> Array:
     """Transposed matrices are used as they lie in memory, since a copy would read them all."""
     loop, on_tpu = (functools.partial(f, axis=int(is_transposed)) for f in (_in_loop, _on_tpu))
-    shape = len(x), matrices.shape[2]
-    return _choose(loop, on_tpu, shape, x, matrices.mT if is_transposed else matrices, ends)
+    result = jax.ShapeDtypeStruct((len(x), matrices.shape[2]), dtype)
+    return _choose(loop, on_tpu, result, x, matrices.mT if is_transposed else matrices, ends)
 
 
-def _choose(
-    loop: Any, on_tpu: Any, shape: tuple[int, ...], x: Array, y: Array, ends: Array
-) -> Array:
+def _choose(loop: Any, kernel: Any, result: Any, x: Array, y: Array, ends: Array) -> Array:
     if not (x.size and y.size and ends.size):
-        return jnp.zeros(shape, x.dtype)
-    precision = context.precision(x.dtype)
-    loop, on_tpu = (functools.partial(form, precision=precision) for form in (loop, on_tpu))
+        return jnp.zeros_like(result)
+    options = {"precision": context.precision(x.dtype), "dtype": result.dtype}
+    loop = functools.partial(loop, **options)
+
+    def on_tpu(x: Array, y: Array, ends: Array) -> Array:
+        # The ragged kernels take no 8-bit floats.
+        matrices = (cast(z, jnp.bfloat16) if z.dtype.itemsize == 1 else z for z in (x, y))
+        return kernel(*matrices, ends, **options)
+
     return loop(x, y, ends) if x.dtype == np.float64 else by_platform(loop, on_tpu, x, y, ends)
 
 
@@ -92,21 +103,25 @@ def _over_tiles(rows: int, ends: Array, visit: Callable[..., Any], state: Any) -
     return lax.while_loop(lambda carried: carried[0] < ends[-1], step, (jnp.int32(0), state))[1]
 
 
-def _in_loop(x: Array, matrices: Array, ends: Array, axis: int, precision: Any) -> Array:
+def _in_loop(
+    x: Array, matrices: Array, ends: Array, axis: int, precision: Any, dtype: DType
+) -> Array:
     # Or XLA's CPU client widens every narrow matrix before the loop.
-    bits = lax.bitcast_convert_type(matrices, np.uint16) if x.dtype.itemsize == 2 else matrices
+    stored = np.dtype(f"uint{8 * x.dtype.itemsize}") if x.dtype.itemsize < 4 else x.dtype
+    bits = lax.bitcast_convert_type(matrices, stored)
 
     def visit(result: Array, group: Array, top: Array, is_inside: Array) -> Array:
         tile, old = (lax.dynamic_slice_in_dim(z, top, len(is_inside)) for z in (x, result))
-        matrix = lax.bitcast_convert_type(lax.dynamic_index_in_dim(bits, group, 0, False), x.dtype)
+        matrix = lax.dynamic_index_in_dim(bits, group, 0, False)
+        matrix = lax.bitcast_convert_type(matrix, matrices.dtype)
         new = lax.dot_general(tile, matrix, (((1,), (axis,)), ((), ())), precision, result.dtype)
         return lax.dynamic_update_slice_in_dim(result, jnp.where(is_inside, new, old), top, 0)
 
     zeros = jnp.zeros((len(x), matrices.shape[2 - axis]), math_dtype(x.dtype))
-    return cast(_over_tiles(len(x), ends, visit, zeros), x.dtype)
+    return cast(_over_tiles(len(x), ends, visit, zeros), dtype)
 
 
-def _summed_in_loop(x: Array, y: Array, ends: Array, precision: Any) -> Array:
+def _summed_in_loop(x: Array, y: Array, ends: Array, precision: Any, dtype: DType) -> Array:
     def visit(result: Array, group: Array, top: Array, is_inside: Array) -> Array:
         left, right = (
             jnp.where(is_inside, lax.dynamic_slice_in_dim(z, top, len(is_inside)), 0)
@@ -117,33 +132,35 @@ def _summed_in_loop(x: Array, y: Array, ends: Array, precision: Any) -> Array:
         return lax.dynamic_update_index_in_dim(result, total, group, 0)
 
     zeros = jnp.zeros((len(ends), x.shape[1], y.shape[1]), math_dtype(x.dtype))
-    return cast(_over_tiles(len(x), ends, visit, zeros), x.dtype)
+    return cast(_over_tiles(len(x), ends, visit, zeros), dtype)
 
 
-def _on_tpu(x: Array, matrices: Array, ends: Array, axis: int, precision: Any) -> Array:
+def _on_tpu(
+    x: Array, matrices: Array, ends: Array, axis: int, precision: Any, dtype: DType
+) -> Array:
     if axis and x.dtype != np.float16:  # XLA's own kernel would first transpose every matrix.
-        product = _megablox(x, matrices, ends, precision)
+        product = _megablox(x, matrices, ends, precision, dtype)
     else:
         dimensions = lax.RaggedDotDimensionNumbers((((1,), (1 + axis,)), ((), ())), [0], [0])
         sizes = _sizes(ends)
         product = lax.ragged_dot_general(x, matrices, sizes, dimensions, precision, np.float32)
-    return jnp.where(lax.iota(np.int32, len(x))[:, None] < ends[-1], cast(product, x.dtype), 0)
+    return jnp.where(lax.iota(np.int32, len(x))[:, None] < ends[-1], cast(product, dtype), 0)
 
 
-def _megablox(x: Array, transposed: Array, ends: Array, precision: Any) -> Array:
+def _megablox(x: Array, transposed: Array, ends: Array, precision: Any, dtype: DType) -> Array:
     from jax.experimental.pallas.ops.tpu import megablox  # A slow import.
 
     widest = _TILE_BYTES // x.dtype.itemsize
     tiling = _TILE_ROWS, min(x.shape[1], widest), min(transposed.shape[1], widest)
     padded = jnp.pad(x, ((0, -len(x) % _TILE_ROWS), (0, 0)))
     with jax.default_matmul_precision(None if precision == lax.Precision.DEFAULT else "highest"):
-        product = megablox.gmm(padded, transposed, _sizes(ends), x.dtype, tiling, None, None, True)
+        product = megablox.gmm(padded, transposed, _sizes(ends), dtype, tiling, None, None, True)
     return product[: len(x)]
 
 
-def _summed_on_tpu(x: Array, y: Array, ends: Array, precision: Any) -> Array:
+def _summed_on_tpu(x: Array, y: Array, ends: Array, precision: Any, dtype: DType) -> Array:
     dimensions = lax.RaggedDotDimensionNumbers(_OVER_ROWS, [0], [])
-    return lax.ragged_dot_general(x, y, _sizes(ends), dimensions, precision, x.dtype)
+    return lax.ragged_dot_general(x, y, _sizes(ends), dimensions, precision, dtype)
 
 
 @precondition(aten._grouped_mm)
@@ -151,14 +168,18 @@ def result_shape(
     x: torch.Tensor, y: torch.Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
 ) -> tuple[int, ...]:
     """PyTorch's own meta kernel takes only bfloat16."""
+    require(
+        x.is_floating_point() and y.dtype == x.dtype and out_dtype in (None, x.dtype),
+        f"grouped_mm needs one float dtype, but got {x.dtype}, {y.dtype} and {out_dtype=}.",
+    )
+    return shape_of_product(x, y, offs, bias)
+
+
+def shape_of_product(x: torch.Tensor, y: torch.Tensor, offs: Any, bias: Any) -> tuple[int, ...]:
     shapes = f"{[*x.shape]} and {[*y.shape]}"
     require(
         {x.dim(), y.dim()} <= {2, 3} and x.size(-1) == y.size(-2),
         f"grouped_mm takes matrices, or stacks of them, whose inner sizes match, but got {shapes}.",
-    )
-    require(
-        x.is_floating_point() and y.dtype == x.dtype and out_dtype in (None, x.dtype),
-        f"grouped_mm needs one float dtype, but got {x.dtype}, {y.dtype} and {out_dtype=}.",
     )
     require(bias is None, "grouped_mm takes no bias yet. Add it to the result.")
     stacks = [z for z in (x, y) if z.dim() == 3]

@@ -61,7 +61,7 @@ def matmul(x: Array, y: Array, out_dtype: DType = None) -> Array:
     return contract(x, y, (((x_axis,), (y_axis,)), (batch, batch)))
 
 
-@padding_rule(aten.mm, aten.bmm, aten.mv, aten.dot)
+@padding_rule(aten.mm, aten.bmm, aten.mv, aten.dot, aten._int_mm)
 def _pad_matmul(form: Form, x: torch.Tensor, y: torch.Tensor, *_: Any) -> None:
     form.label(x, "bmk", 0, over="k")
     form.label(y, "bkn" if y.dim() > 1 else "k", 0, over="k")

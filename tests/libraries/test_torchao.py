@@ -1,0 +1,87 @@
+"""torchao's recipes, on the device and on the CPU."""
+
+import copy
+
+import pytest
+import torch
+from torchao import quantization
+from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+from torchao.quantization import qat, quantize_
+
+from tests.helpers import assert_same, on_both
+from tests.libraries.tiny import language_model, sequences
+
+INFERENCE = {
+    "int8 weights": quantization.Int8WeightOnlyConfig,
+    "float8 weights": quantization.Float8WeightOnlyConfig,
+    "int8 weights and activations": quantization.Int8DynamicActivationInt8WeightConfig,
+}
+
+
+def layers():
+    return torch.nn.Sequential(torch.nn.Linear(64, 128), torch.nn.GELU(), torch.nn.Linear(128, 32))
+
+
+def losses_of(model, batches, compiles=False):
+    device = next(model.parameters()).device
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.5), []
+    forward = torch.compile(model, fullgraph=True) if compiles else model
+    for batch in batches.to(device):
+        losses.append((forward(batch) - batch[:, :32]).square().mean())
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(losses)
+
+
+def assert_trains_alike(prepare, compiles):
+    expected, actual = on_both(layers())
+    prepare(expected), prepare(actual)
+    batches = torch.randn(1, 32, 64).expand(4, -1, -1)
+    wanted = losses_of(expected, batches)
+    assert wanted[-1] < 0.9 * wanted[0]
+    assert_same(losses_of(actual, batches, compiles), wanted, rtol=5e-3, atol=0)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
+def test_float8_training(recipe, compiles):
+    config = Float8LinearConfig.from_recipe_name(recipe)
+    assert_trains_alike(lambda model: convert_to_float8_training(model, config=config), compiles)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_quantization_aware_training(compiles):
+    activations = qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
+    weights = qat.IntxFakeQuantizeConfig(torch.int4, group_size=32)
+    config = qat.QATConfig(activation_config=activations, weight_config=weights, step="prepare")
+    assert_trains_alike(lambda model: quantize_(model, config), compiles)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", INFERENCE)
+@pytest.mark.parametrize("form", ["quantized there", "moved", "compiled"])
+def test_quantized_inference(name, form):
+    expected, actual = on_both(language_model())
+    quantize_(expected, INFERENCE[name]())
+    if form == "moved":
+        actual = copy.deepcopy(expected).to("tpu")
+    else:
+        quantize_(actual, INFERENCE[name]())
+    run, tokens = torch.compile(actual) if form == "compiled" else actual, sequences(2)
+    assert_same(run(tokens.to("tpu")).logits, expected(tokens).logits, rtol=1e-2, atol=5e-3)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", INFERENCE)
+def test_weights_stay_narrow(name):
+    def allocated():
+        torch.tpu.synchronize()
+        return torch.tpu.memory_allocated()
+
+    start = allocated()
+    model = torch.nn.Sequential(torch.nn.Linear(576, 1536, False, "tpu", torch.bfloat16))
+    wide = allocated() - start
+    quantize_(model, INFERENCE[name]())
+    model(torch.ones(32, 576, dtype=torch.bfloat16, device="tpu")).cpu()
+    assert 0.5 <= (allocated() - start) / wide < 0.52
