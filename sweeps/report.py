@@ -93,7 +93,8 @@ def against_the_cpu(outcomes, commit):
         [
             _INTRODUCTION.format(version=torch.__version__, commit=commit),
             summary(outcomes),
-            "### Ops that run on the host\n\nEach did so for at least one sample.\n",
+            "### Ops that run on the host\n\nEach did so for at least one sample. "
+            "[Another list](#every-op-with-a-cuda-kernel) has the ops that no sample reaches.\n",
             fallbacks_table(outcomes),
             "### Tolerances\n\nEach is both relative and absolute. Other dtypes match exactly.\n",
             table(["Dtype", "Tolerance"], tolerances),
@@ -141,6 +142,10 @@ def main(path, commit):
         heading, text = level[0].capitalize(), tpu_section(outcomes, commit, level[1])
     else:
         heading, text = "Against the CPU", against_the_cpu(outcomes, commit)
+    replace_section(heading, text)
+
+
+def replace_section(heading, text):
     before, found, rest = _PAGE.read_text().partition(f"## {heading}\n\n")
     _PAGE.write_text(before + found + text + "".join(rest.partition("\n## ")[1:]))
 

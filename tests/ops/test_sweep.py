@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from sweeps import cuda_ops
 from sweeps.cases import load, run_case
 from sweeps.exceptions import KNOWN_FAILURES, known_failure
 from torchtpu.ops.kit import table
@@ -79,3 +80,9 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path):
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="ops come and go")
 def test_every_op_with_a_rule_exists():
     assert table.aten.absent == set()
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="ops come and go")
+def test_the_docs_list_each_cuda_op_that_does_not_run_on_the_device():
+    page = Path(__file__).parents[2] / "docs" / "operators.md"
+    assert f"## {cuda_ops.HEADING}\n\n{cuda_ops.section()}" in page.read_text()
