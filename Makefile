@@ -3,7 +3,7 @@ NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel demo test test-compiled test-emulated test-versions lint fuzz sweep sweep-tpu sweep-padded sweep-values sweep-models bench bench-distributed bench-experts bench-shapes bench-start
+.PHONY: install wheel demo test test-compiled test-emulated test-versions lint fuzz sweep sweep-tpu sweep-padded sweep-values sweep-models bench bench-distributed bench-experts bench-kernels bench-shapes bench-start
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -90,6 +90,9 @@ bench-distributed: install
 
 bench-experts: install
 	$(BIN)/python -m benchmarks.experts
+
+bench-kernels: install
+	$(BIN)/python -m benchmarks.kernels
 
 bench-shapes: install
 	$(BIN)/python -m benchmarks.shapes
