@@ -32,8 +32,8 @@ def attention_steps(mask, length, window):
     ends = torch.arange(0, TOKENS + 1, length, dtype=torch.int32).to("tpu")
     packed = *tokens, ends, ends, length, length
     return [
-        lambda: flex(*ours, block_mask=listed).cpu(),
-        lambda: varlen_attn(*packed, window_size=window).cpu().transpose(0, 1)[None],
+        lambda: flex(*ours, block_mask=listed),
+        lambda: varlen_attn(*packed, window_size=window).transpose(0, 1)[None],
         lambda: flex(*arrays, block_mask=theirs),
     ]
 
@@ -43,14 +43,16 @@ def linear_steps():
     operands = [
         [z.to("tpu", dtype) for z in (x, weight)] for dtype in (torch.float32, torch.bfloat16)
     ]
-    return [lambda pair=pair: F.linear(*pair).cpu().float() for pair in operands]
+    return [lambda pair=pair: F.linear(*pair) for pair in operands]
 
 
 def milliseconds(steps, tolerance):
     """For each step, the median of each repeat. The steps take turns."""
+    expected = steps[0]().cpu()
     for step in steps:
         measure.settle("fused", step)
-        torch.testing.assert_close(step(), steps[0](), rtol=tolerance, atol=tolerance)
+        torch.testing.assert_close(step().cpu().float(), expected, rtol=tolerance, atol=tolerance)
+    steps = [lambda step=step: (step(), torch.tpu.synchronize()) for step in steps]
 
     def repeat():
         rounds = [[1e3 * measure.timed(step)[0] for step in steps] for _ in range(_ROUNDS)]
@@ -95,15 +97,14 @@ def main():
         ["SmolLM2-135M's layers, bfloat16", f"{wide:.0f} MB"],
         ["The same with torchao's int8 weights", f"{narrow:.0f} MB"],
     ]
+    heading = f"Measured at commit {report.commit()} on {report.describe_machine()}.\n\n"
     report.fill(
         Path(__file__).parent.parent / "docs" / "attention.md",
-        f"Measured at commit {report.commit()} on {report.describe_machine()}.\n\n"
-        f"{report.table(['Milliseconds', *FORMS], rows)}",
+        heading + report.table(["Milliseconds", *FORMS], rows),
     )
     report.fill(
         Path(__file__).parent.parent / "docs" / "low-precision.md",
-        f"Measured at commit {report.commit()} on {report.describe_machine()}.\n\n"
-        f"{report.table(['Case', 'Cost'], others)}",
+        heading + report.table(["Case", "Cost"], others),
     )
     for name, row in times.items():
         for form, own, full in zip(FORMS[:2], row, times["Full"], strict=False):

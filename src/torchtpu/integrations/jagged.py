@@ -23,9 +23,9 @@ def _attend(
 ) -> Any:
     given: Any = query, key, value
     if query.device.type != "tpu" or not all(map(_has_ragged_length, given)):
-        return _general(*given, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    given = sdpa._autocast(*given, attn_mask)[:3]
-    sdpa._validate_sdpa_input(*given, attn_mask)
+        return _general(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    *given, _ = checked = sdpa._autocast(query, key, value, attn_mask)
+    sdpa._validate_sdpa_input(*checked)
     if any(x.lengths() is not None for x in given):
         raise ValueError("Attention needs jagged tensors with no holes. Call .contiguous() first.")
     if query.size(1) != key.size(1) and not enable_gqa:

@@ -27,6 +27,8 @@ _HUGE_CPU_PROGRAM_OPTIONS = {
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     "xla_cpu_copy_insertion_use_region_analysis": True,
 }
+# The default library gives a small product one thread, but is better at large or bfloat16 ones.
+_BLOCKED_CPU_PROGRAM_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""}
 # On these LLVM's level 3 takes up to ten times as long, and the result is no faster.
 _SMALL_LLVM_OPTIONS = {
     "xla_backend_optimization_level": 2,
@@ -68,9 +70,8 @@ def lower(
 
 def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
     options: dict[str, Any] = dict(_CPU_OPTIONS)
-    is_small = len(equations) <= _SMALL_PROGRAM_EQUATIONS and not _loops_over_exponentials(
-        equations
-    )
+    has_attention = _loops_over_exponentials(equations)
+    is_small = len(equations) <= _SMALL_PROGRAM_EQUATIONS and not has_attention
     if is_small and jax_internals.IS_JAX_0_10:
         options |= _SMALL_CPU_PROGRAM_OPTIONS | _SMALL_LLVM_OPTIONS
     if len(equations) >= _HUGE_PROGRAM_EQUATIONS and jax_internals.IS_JAX_0_10:
@@ -79,6 +80,8 @@ def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
     disabled = []
     if any(getattr(type_, "dtype", "") is np.dtype(jax.dtypes.bfloat16) for type_ in types):
         disabled.append(_PASS_THAT_BREAKS_BFLOAT16)
+    elif has_attention and not cpu_rules.has_product(equations) and jax_internals.IS_JAX_0_10:
+        options |= _BLOCKED_CPU_PROGRAM_OPTIONS
     if any(map(_is_large_wide_reduction, equations)):
         disabled.append(_PASS_THAT_STORES_OPERANDS)
     return options | ({"xla_disable_hlo_passes": ",".join(disabled)} if disabled else {})

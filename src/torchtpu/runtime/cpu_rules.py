@@ -78,7 +78,10 @@ _RULES = (
 )
 
 
+def has_product(equations: Sequence[Any]) -> bool:
+    return any(equation.primitive in _PRODUCTS for equation in equations)
+
+
 def rules_for(equations: Sequence[Any]) -> tuple[Any, ...]:
     """XLA folds a transpose into a product, which it could not do through a change of type."""
-    has_product = any(equation.primitive in _PRODUCTS for equation in equations)
-    return _RULES if has_product else _RULES + _REARRANGEMENTS
+    return _RULES if has_product(equations) else _RULES + _REARRANGEMENTS

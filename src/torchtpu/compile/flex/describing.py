@@ -46,6 +46,9 @@ class _Listed:
         count = block.shape[axis]
         if size >= length or (size % count == 0 and length % count == 0):
             return lax.dynamic_slice_in_dim(kinds, block.starts[axis] // size, 1, axis)
+        if count % size == 0 and length % size == 0:
+            part = lax.dynamic_slice_in_dim(kinds, block.starts[axis] // size, count // size, axis)
+            return part.repeat(size, axis)
         return jnp.take(kinds, block.positions(axis) // size, axis, mode="clip")
 
     def kinds_in(self, block: Block) -> Array:

@@ -20,7 +20,7 @@ from torchtpu.ops.attention.call import (
 from torchtpu.ops.kit.numerics import cast, math_dtype, widen
 from torchtpu.ops.kit.rounding import rounded
 
-SMALL, LARGE = 128, 512
+SMALL, LARGE = 256, 512
 # Up to this many scores for each head are one block, which needs no loop.
 _MOST_AT_ONCE = LARGE * LARGE
 _SHARED = ((0, 1), (0, 1))
