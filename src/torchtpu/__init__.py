@@ -20,4 +20,5 @@ if _torchtpu_early.registers_on_import:
     _register()
     _register_distributed()
     _sys.modules["torch.tpu.pallas"] = vars(_torch)["tpu"].pallas = pallas
+    _sys.modules["torch.tpu.distributed"] = vars(_torch)["tpu"].distributed
     _watch_imports()

@@ -2,7 +2,10 @@
 
 import functools
 import itertools
+import math
+import os
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +15,8 @@ import torch.distributed as dist
 from tests.distributed.ranks.launcher import failures_of, outputs_of, scenarios_of, start_ranks
 from tests.helpers import assert_same, error_of_python, run_python
 from torchtpu.distributed import programs
-from torchtpu.runtime import lowered, offline
+from torchtpu.distributed.payloads import Payload
+from torchtpu.runtime import compiler, jax_internals, job, lowered, offline, slices
 from torchtpu.runtime.chips import CHIPS
 
 on_four_ranks = functools.cache(lambda module: failures_of(module, 4))
@@ -33,6 +37,11 @@ def test_a_collective(name):
 @pytest.mark.parametrize("name", scenarios_of("training"))
 def test_parallel_training(name):
     assert on_four_ranks("training")[name] == ""
+
+
+@pytest.mark.parametrize("name", scenarios_of("programs"))
+def test_collectives_within_programs(name):
+    assert on_four_ranks("programs")[name] == ""
 
 
 def test_a_checkpoint_of_four_ranks_resumes_on_two():
@@ -111,43 +120,108 @@ def test_a_device_that_started_too_early_is_refused():
 
 
 BODIES = [
-    *((programs.all_reduce, (op,), 1, 1) for op in ("SUM", "AVG", "MAX", "PRODUCT")),
-    *((programs.reduce_scatter, (op,), "all", 1) for op in ("SUM", "MIN")),
-    (programs.all_gather, (), 1, "all"),
-    (programs.all_to_all, (), "all", "all"),
-    (programs.scatter, (1,), "all", 1),
-    (programs.broadcast, (1,), 1, 1),
+    *(("all_reduce", op, 1, 1) for op in ("SUM", "AVG", "MAX", "PRODUCT")),
+    *(("reduce_scatter", op, "all", 1) for op in ("SUM", "MIN")),
+    ("all_gather", "", 1, "all"),
+    ("all_to_all", "", "all", "all"),
+    ("scatter", 1, "all", 1),
+    ("broadcast", 1, 1, 1),
 ]
-
-
 DTYPES = ["bfloat16", "float32", "int64", "float64", "uint8"]
 
 
-def payloads(ranks, dtypes):
-    for dtype, (body, options, *parts) in itertools.product(map(np.dtype, dtypes), BODIES):
+def functions_for(ranks, dtypes):
+    yield programs.agreement(ranks)
+    bodies = BODIES + [("send", 1, 1, 1)] * (ranks == 2)
+    for dtype, (kind, option, *parts) in itertools.product(map(np.dtype, dtypes), bodies):
         shapes = [(128 * (ranks if part == "all" else 1),) for part in parts]
-        yield programs.Payload(body, options, dtype, *shapes)
+        yield programs.guarded(Payload(kind, option, dtype, *shapes), ranks, kind == "all_reduce")
 
 
 @pytest.mark.parametrize(("chip", "ranks"), [("v5e", 4), ("v5p", 2), ("v6e", 256), ("v7x", 8)])
 def test_every_collective_lowers_for_a_slice(chip, ranks):
-    mesh = lowered.mesh_of(CHIPS[chip], (ranks,), (programs.RANKS,))
-    sends = [programs.Payload(programs.transfer, (1,), np.dtype(d), (), ()) for d in DTYPES]
-    assert "stablehlo.all_gather" in programs.lower_agreement(mesh, "tpu").as_text()
-    for payload in (*payloads(ranks, DTYPES), *(sends if ranks == 2 else ())):
-        text = payload.lower(mesh, "tpu").as_text()
+    for function in functions_for(ranks, DTYPES):
+        text = lowered.lower(CHIPS[chip], *function)[0].as_text()
         assert re.search(r"stablehlo\.(all_|reduce_scatter|collective_permute)", text)
         assert not re.search("bitcast_convert.*f64", text)
 
 
-@pytest.mark.parametrize("shape", [(2, 2), (2, 4), (16, 16)])
-def test_every_collective_compiles_for_a_slice(shape):
-    devices = offline.devices(CHIPS["v6e"], shape)
-    dtypes = DTYPES if shape == (2, 2) else DTYPES[:1]
-    assert "all-" in programs.compile_agreement(devices).as_text()
-    for payload in payloads(len(devices), dtypes):
-        assert "all-" in payload.compile(devices).as_text()
-    for dtype, pair in itertools.product(dtypes, (devices[:2], [devices[0], devices[-1]])):
-        send = programs.Payload(programs.transfer, (1,), np.dtype(dtype), (), ())
-        assert "collective-permute" in send.compile(pair).as_text()
-        assert programs.compile_agreement(pair)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("op", ["MAX", "MIN", "PRODUCT"])
+def test_no_reduction_gathers_whole_tensors(op, dtype):
+    payload = Payload("all_reduce", op, np.dtype(dtype), (4096,), (4096,))
+    text = lowered.lower(CHIPS["v6e"], *programs.guarded(payload, 256))[0].as_text()
+    shapes = re.findall(r"tensor<((?:\d+x)+)", text)
+    assert max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes) == 4096
+
+
+@pytest.mark.parametrize(
+    ("shape", "ranks"), [((2, 2), 2), ((2, 2), 4), ((2, 4), 8), ((16, 16), 256)]
+)
+def test_every_collective_compiles_for_a_slice(shape, ranks):
+    devices = offline.devices(CHIPS["v6e"], shape)[:ranks]
+    for function in functions_for(ranks, DTYPES if shape == (2, 2) else DTYPES[:1]):
+        program, options, _ = compiler.lower(*function, devices[0])
+        module = program.compiler_ir("stablehlo")
+        placed = jax_internals.replicated(module, options, devices)
+        text = devices[0].client.compile(module, *placed).hlo_modules()[0].to_string()
+        assert re.search("all-|collective-permute", text)
+
+
+def test_collectives_come_from_the_disk_cache_and_reuse_their_memory(tmp_path):
+    code = """
+        from torchtpu.distributed.collective import Collective
+        given, execute = [], Collective.execute
+        Collective.execute = lambda self, x: given.append(x) or execute(self, x)
+        x, shared = torch.ones(77).to("tpu"), torch.ones(77).to("tpu")
+        torch.tpu.reset_stats()
+        dist.all_reduce(x)
+        print("result", x.cpu()[0].item(), given[0].is_deleted(), torch.tpu.stats().compiles)
+        dist.all_reduce(copy := shared.clone())
+        assert (shared.cpu()[0], copy.cpu()[0]) == (1, 2)
+    """
+    for folder, compiles in (("first", ["0", "1"]), ("second", ["0", "0"])):
+        (tmp_path / folder).mkdir()
+        outputs = outputs_of(start_ranks(2, code, tmp_path / folder))
+        assert [(status, text.split()[-3:-1]) for status, text, _ in outputs] == [
+            (0, ["2.0", "True"])
+        ] * 2
+        assert sorted(text.split()[-1] for _, text, _ in outputs) == compiles
+
+
+def test_the_launch_environment(monkeypatch):
+    set_environment = torch.tpu.distributed.set_tpu_launch_env
+    with mock.patch.dict(os.environ, {"MASTER_PORT": "7"}):
+        set_environment(nproc_per_node=4)
+        set_environment(nproc_per_node=2)
+        assert [os.environ[name] for name in ("WORLD_SIZE", "MASTER_PORT")] == ["4", "7"]
+    monkeypatch.setenv("TPU_WORKER_HOSTNAMES", "first,second")
+    with pytest.raises(ValueError, match="nnodes=3, but TPU_WORKER_HOSTNAMES names 2"):
+        set_environment(nnodes=3)
+    with pytest.raises(ValueError, match="this one's position"):
+        set_environment()
+    monkeypatch.setattr(slices, "find_chips", lambda: ["v7x"] * 8)
+    with mock.patch.dict(os.environ, {"JOB_COMPLETION_INDEX": "1"}):
+        set_environment(nnodes=2, nproc_per_node=8)
+        names = "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "TORCH_TPU_TOPOLOGY"
+        assert [os.environ[name] for name in names] == ["16", "1", "first", "2,2,2,2"]
+
+
+def test_a_mesh_follows_the_chips(monkeypatch):
+    with pytest.raises(RuntimeError, match="call init_process_group"):
+        torch.tpu.topology_aware_mesh((1,))
+    torch.tpu.init()
+    places = [(x, y, 0) for y in range(4) for x in range(2)][::-1]
+    chip = {"platform": "tpu", "device_kind": "TPU v5 lite", "core_on_chip": 0, "process_index": 0}
+    chips = [mock.Mock(id=7 - n, coords=at, slice_index=0, **chip) for n, at in enumerate(places)]
+    monkeypatch.setattr(job, "current", lambda: mock.Mock(devices=chips))
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 8)
+    ring = torch.tpu.topology_aware_mesh((8,))
+    assert (ring.dtype, sorted(ring.tolist())) == (torch.int64, [*range(8)])
+    hops = torch.tensor(places)[ring].diff(dim=0).abs().sum(1)
+    assert hops.max() <= 2 and ring.tolist() != [*range(8)]
+    with pytest.raises(ValueError, match="product is the world size, 8"):
+        torch.tpu.topology_aware_mesh((2, 2))
+    with pytest.raises(ValueError, match="one slice"):
+        torch.tpu.topology_aware_mesh((2, 4), dcn_mesh_shape=(2, 1))

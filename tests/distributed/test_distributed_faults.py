@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -176,3 +177,18 @@ def test_two_hosts():
         )
     assert [status for status, *_ in outputs] == [0, 0], outputs
     assert "2 ranks" in outputs[0][1]
+
+
+def test_ranks_that_wait_in_different_groups_are_told(tmp_path):
+    code = """
+        pair, x = dist.new_group([0, 1]), torch.ones(1).to("tpu")
+        if rank == 1:
+            dist.all_reduce(x, group=pair)
+        else:
+            torch.tpu.distributed.spmd_safe(dist.all_reduce)(x)
+        x.item()
+    """
+    outputs = outputs_of(start_ranks(3, code, tmp_path, timeout=1800), PATIENCE)
+    assert all(status for status, *_ in outputs)
+    sides = "rank 0 made a program with all_reduce .* but rank 1 made all_reduce .* ranks .0, 1."
+    assert any(re.search(sides, errors) for *_, errors in outputs)

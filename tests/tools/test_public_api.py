@@ -55,6 +55,7 @@ def public_api():
     lines += described("torch.tpu.profiler.trace", torch.tpu.profiler.trace)
     lines += (f"torch.tpu.stats().{entry}" for entry in torch.tpu.stats())
     modules = {"torchtpu": torchtpu, "torchtpu.pallas": torchtpu.pallas, "torch.tpu": torch.tpu}
+    modules["torch.tpu.distributed"] = torch.tpu.distributed
     for prefix, module in modules.items():
         for name in module.__all__:
             lines += described(f"{prefix}.{name}", getattr(module, name))

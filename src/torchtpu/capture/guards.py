@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from torchtpu.capture.reachable import PLAIN, Place, Reachable
 from torchtpu.native import core
@@ -40,6 +41,34 @@ def host_randomness(generators: Sequence[Any]) -> list[Any]:
         return [np.asarray(part).tobytes() for part in generator.get_state()]
 
     return [state_of(each) for each in (torch.default_generator, random, np.random, *generators)]
+
+
+def _is_wrapper(value: Any) -> bool:
+    """Such as a DTensor: one plain tensor, and a description."""
+    names = value.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(value) else ()
+    parts = [part for name in names if torch.is_tensor(part := getattr(value, name))]
+    return len(parts) == 1 and is_plain_tensor(parts[0])
+
+
+def _inner(wrapper: Any) -> torch.Tensor:
+    parts = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
+    return next(filter(torch.is_tensor, parts))
+
+
+class _WrappedGradient:
+    """A leaf whose gradient is a wrapper before the step or after it. It holds no gradient."""
+
+    def __init__(self, leaf: torch.Tensor, old: Any) -> None:
+        self.leaf, self.was_defined, self.is_defined = leaf, old is not None, leaf.grad is not None
+        if (new := leaf.grad) is not None:
+            names, description = new.__tensor_flatten__()  # type: ignore[attr-defined]
+            parts = {name: getattr(new, name) for name in names}
+            self._parts = {name: None if torch.is_tensor(p) else p for name, p in parts.items()}
+            self._rest, self._type = (description, new.shape, new.stride()), type(new)
+
+    def put_back(self, inner: torch.Tensor) -> None:
+        parts = {name: inner if part is None else part for name, part in self._parts.items()}
+        self.leaf.grad = self._type.__tensor_unflatten__(parts, *self._rest)  # type: ignore[attr-defined]
 
 
 class Before:
@@ -119,10 +148,15 @@ class Guards:
         self._others = list(itertools.compress(self._places, map(operator.not_, is_plain)))
 
     def _compare_gradients(self, before: Before) -> None:
-        self.leaves = []
+        self.leaves, self._wrapped = [], []
         for leaf, old in before.grads.items():
-            if all(grad is None or is_plain_tensor(grad) for grad in (old, leaf.grad)):
+            grads = [grad for grad in (old, leaf.grad) if grad is not None]
+            if all(map(is_plain_tensor, grads)):
                 self.leaves.append((leaf, old))
+            elif all(map(_is_wrapper, grads)):
+                self._wrapped.append(_WrappedGradient(leaf, old))
+                self.old += [] if old is None else [_inner(old)]
+                self.new += [] if leaf.grad is None else [_inner(leaf.grad)]
             elif leaf.grad is not old or not leaf.is_cpu:
                 name = before.reachable.tensors[leaf]
                 self.obstacle = f"the gradient of {name} is not a plain tpu tensor"
@@ -140,6 +174,8 @@ class Guards:
 
     def change(self) -> str | None:
         """The name of something that is not as it was."""
+        if any((each.leaf.grad is not None) != each.was_defined for each in self._wrapped):
+            return "a gradient"
         try:
             for container, key, _, its_name in self._scratch:
                 if container[key]:
@@ -157,11 +193,18 @@ class Guards:
         return None
 
     def carried(self) -> list[Any]:
-        return [container[key] for container, key, *_ in self._slots]
+        gradients = [_inner(each.leaf.grad) for each in self._wrapped if each.was_defined]
+        return [container[key] for container, key, *_ in self._slots] + gradients
 
     def put_back(self, tensors: Sequence[torch.Tensor]) -> None:
-        for (container, key, *_), tensor in zip(self._slots, tensors, strict=True):
-            container[key] = tensor
+        remaining = iter(tensors)
+        for container, key, *_ in self._slots:
+            container[key] = next(remaining)
+        for each in self._wrapped:
+            if each.is_defined:
+                each.put_back(next(remaining))
+            else:
+                each.leaf.grad = None
 
 
 def _is_unchanged(place: Place) -> bool:

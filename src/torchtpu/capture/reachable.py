@@ -18,6 +18,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, np.generic)
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
@@ -87,6 +88,9 @@ class Reachable:
         match value:
             case torch.Tensor():
                 self.tensors[value] = name
+                if is_traceable_wrapper_subclass(value):
+                    parts = (getattr(value, part) for part in value.__tensor_flatten__()[0])
+                    self._follow(filter(torch.is_tensor, parts), name)
             case dict() | list() | set() | collections.deque():
                 self._visit_container(value, name)
             case tuple():

@@ -38,12 +38,20 @@ class _Kind:
     def __init__(self, arguments: Arguments) -> None:
         self.by_shapes: Lru[Hashable, _Attempts] = Lru(_MOST_SHAPES)
         self.runs_python = False
+        # In its second step DDP rebuilds its buckets, and reads the device to do so.
+        self._warm_ups = int(
+            torch.distributed.is_available() and torch.distributed.is_initialized()
+        )
         # The tensors that the first call wrote.
         self.written: list[int] = []
         self._first_shapes = [tensor.shape for tensor in arguments.tensors]
         self._varying: list[set[int]] = [set() for _ in arguments.tensors]
         # An id is in the key, so its object must not die unnoticed.
         self.kept: list[Any] = []
+
+    def is_warming_up(self) -> bool:
+        self._warm_ups -= 1
+        return self._warm_ups >= 0
 
     def pad(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Pads the dimensions that have varied. Returns whether any tensor is padded now."""
@@ -73,7 +81,7 @@ class CapturedStep:
         kind = self._kinds.get(key := (arguments.key, core().ambient_settings()))
         if kind is None:
             return self._run_first(self._add_kind(key, arguments), arguments)
-        if kind.runs_python:
+        if kind.runs_python or kind.is_warming_up():
             return self._knowledge.function(*args, **kwargs)
         self._new_kinds = 0
         arguments.make_whole(kind.written)

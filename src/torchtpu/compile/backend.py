@@ -8,6 +8,9 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+# For changes to each ATen graph that belong to a package above this one.
+passes: list[Callable[[fx.GraphModule], None]] = []
+
 
 def compile_graph(
     graph: fx.GraphModule,
@@ -57,6 +60,8 @@ def _compile_aten_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) ->
     from torchtpu.compile import dynamic
     from torchtpu.compile.partition import partition
 
+    for change in passes:
+        change(graph)
     exact = partition(graph).forward
     forward = dynamic.PaddedGraph(graph, exact) if dynamic.can_pad(graph) else exact
 

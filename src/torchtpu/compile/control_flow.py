@@ -148,6 +148,20 @@ def _run_with_state(state: torch.Tensor, op: Graph, *args: Any, **kwargs: Any) -
         effects.seed, effects.offset, effects.draws = saved
 
 
+def _run_for_shard(start: int, end: int, op: Graph, *args: Any, **kwargs: Any) -> Any:
+    interpreter = _tracing()
+    if interpreter is None:
+        from torchtpu.integrations.dtensor_random import at_offset  # Imports DTensor.
+
+        with at_offset(device.default_generators[0], start, end):
+            return op(*args, **kwargs)
+    effects, draws = interpreter.effects, interpreter.effects.draws
+    effects.draws += start // context.OFFSET_PER_DRAW
+    result = op(*args, **kwargs)
+    effects.draws = draws + end // context.OFFSET_PER_DRAW
+    return result
+
+
 TRACED: dict[Any, Graph] = {
     torch.ops.higher_order.cond: _cond,
     torch.ops.higher_order.while_loop: _while_loop,
@@ -157,3 +171,5 @@ WITH_RANDOM_STATE: dict[Any, Graph] = {
     rng_prims.run_and_save_rng_state: _run_and_save_state,
     rng_prims.run_with_rng_state: _run_with_state,
 }
+if hasattr(rng_prims, "run_dtensor_rng_op"):
+    WITH_RANDOM_STATE[rng_prims.run_dtensor_rng_op] = _run_for_shard

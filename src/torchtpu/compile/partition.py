@@ -24,6 +24,7 @@ from torchtpu.ops.kit.trees import tensors_in
 
 # These address a storage, and within a region each tensor has a storage of its own.
 _NEED_REAL_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
+_COLLECTIVE = "torchtpu.collective.default"
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -189,7 +190,8 @@ class _Partitioner:
         for node in self._open:
             inner.copy(node)
         needed = {source for node in self._remaining for source in _sources(node)}
-        outputs = [node for node in self._open if node in needed]
+        # Other ranks may need a collective whose result this one drops.
+        outputs = [n for n in self._open if n in needed or str(n.target) == _COLLECTIVE]
         inner.graph.output([inner(node) for node in outputs])
         self._pass_operands(inner, take)
         arguments = [inputs[node] for node in inner.graph.find_nodes(op="placeholder")]

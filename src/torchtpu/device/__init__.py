@@ -2,11 +2,12 @@
 
 import sys as _sys
 
+from torchtpu.device import distributed, profiler
 from torchtpu.device import modes as _modes
-from torchtpu.device import profiler
 from torchtpu.device import random as _random
 from torchtpu.device import selection as _selection
 from torchtpu.device.capturing import capture, is_current_stream_capturing
+from torchtpu.device.distributed import topology_aware_mesh
 from torchtpu.device.matmul_precision import Precision, precision
 from torchtpu.device.memory import (
     empty_cache,
@@ -79,6 +80,7 @@ __all__ = [
     "default_stream",
     "device",
     "device_count",
+    "distributed",
     "empty_cache",
     "get_amp_supported_dtype",
     "get_device_name",
@@ -118,5 +120,6 @@ __all__ = [
     "stats",
     "stream",
     "synchronize",
+    "topology_aware_mesh",
     "wait_for_compiles",
 ]

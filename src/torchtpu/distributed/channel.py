@@ -1,47 +1,64 @@
 """Launches collectives among one set of ranks."""
 
-import functools
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import torch
 
 from torchtpu import device
 from torchtpu.distributed import programs
-from torchtpu.distributed.collective import Collective
-from torchtpu.distributed.lockstep import Lockstep, NamedExecutable
+from torchtpu.distributed.collective import Collective, Comparison
+from torchtpu.distributed.launches import Launch, Ranks
+from torchtpu.distributed.lockstep import Header, Lockstep
+from torchtpu.distributed.payloads import Payload
 from torchtpu.native import core
+from torchtpu.runtime import job
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.dtypes import jax_dtype
-from torchtpu.runtime.job import Job
-from torchtpu.runtime.statistics import totals
 
-_channels: dict[tuple[int, ...], "Channel"] = {}
+_channels: dict[Ranks, "Channel"] = {}
 
 
-def channel_for(job: Job, ranks: tuple[int, ...], timeout: float) -> "Channel":
+def channel_for(ranks: Ranks, timeout: float) -> "Channel":
     """The first call waits for the other ranks, since XLA gives them only 30 s to connect."""
     if ranks not in _channels:
-        channel = Channel(job, ranks)
-        device.synchronize()
-        job.gather(f"connecting {digest(ranks):x}", None, ranks, timeout)
-        channel.signal("a connection", timeout).wait()
+        channel = Channel(ranks)
+        channel.job.gather(f"connecting {digest(ranks):x}", None, ranks, timeout)
+        channel.compare("a connection", timeout)
         _channels[ranks] = channel
     return _channels[ranks]
 
 
+def eager_channel_for(ranks: Ranks, timeout: float) -> "Channel":
+    """From outside the launcher. What the device has yet to do would use up those 30 s."""
+    if ranks not in _channels:
+        device.synchronize()
+    return channel_for(ranks, timeout)
+
+
 class Channel:
-    def __init__(self, job: Job, ranks: tuple[int, ...]) -> None:
-        self._job, self._ranks = job, ranks
-        self._devices = tuple(job.devices[rank] for rank in ranks)
-        self._lockstep = Lockstep(_compiled(programs.compile_agreement, self._devices))
+    def __init__(self, ranks: Ranks) -> None:
+        joined = job.current()
+        assert joined
+        self.job, self.ranks = joined, ranks
+        self.devices = tuple(joined.devices[rank] for rank in ranks)
+        self._lockstep = Lockstep(programs.compiled(programs.agreement, self.devices, len(ranks)))
+
+    def compare(
+        self, description: str, timeout: float, first: int = 0, second: int = 0
+    ) -> list[Header]:
+        """Waits for each rank's two numbers, and raises unless the descriptions are the same."""
+        comparison = Comparison(self.job, self.ranks, description, timeout, self._lockstep)
+        return comparison.exchange(first, second)
+
+    def follow(self, description: str, timeout: float, done: Any) -> None:
+        """Has the watchdog look after a launch on which the ranks have agreed already."""
+        Launch(self.job, self.ranks, description, timeout).follow(done)
 
     def signal(self, description: str, timeout: float) -> Collective:
         """A collective with no data."""
         token = torch.zeros(2, dtype=torch.int32).to("tpu")
-        return self.launch(description, timeout, token, token.shape, programs.broadcast, 0)[1]
+        return self.launch(description, timeout, token, token.shape, "broadcast", 0)[1]
 
     def launch(
         self,
@@ -49,40 +66,29 @@ class Channel:
         timeout: float,
         x: torch.Tensor,
         result_shape: Sequence[int],
-        body: Callable[..., Any],
-        *options: Any,
+        kind: str,
+        option: Any,
     ) -> tuple[torch.Tensor, Collective]:
-        """Ranks that give the same description must run the same program."""
+        """Ranks that give the same description must run the same program.
+
+        An all-reduce reuses the memory of `x`, unless another tensor shares its contents.
+        """
         if x.numel() == 0:
             return x.new_empty(result_shape), self.signal(description, timeout)
         if x.is_complex():
             parts = torch.view_as_real(x.resolve_conj()), (*result_shape, 2)
-            result, launched = self.launch(description, timeout, *parts, body, *options)
+            result, launched = self.launch(description, timeout, *parts, kind, option)
             return torch.view_as_complex(result), launched
         shapes = (tuple(size for size in shape if size != 1) for shape in (x.shape, result_shape))
-        payload = programs.Payload(body, options, jax_dtype(x.dtype), *shapes)
-        program = _program(payload, self._devices)
-        launched = Collective(self._job, self._ranks, description, timeout, self._lockstep, program)
+        payload, is_reduction = (
+            Payload(kind, option, jax_dtype(x.dtype), *shapes),
+            kind == "all_reduce",
+        )
+        launched = Collective(self.job, self.ranks, description, timeout, self._lockstep)
+        described = payload, len(self.ranks), is_reduction
+        launched.program = programs.compiled(programs.guarded, self.devices, *described)
         result = x.new_empty(result_shape)
-        source = x if x.numel() > 1 else x.reshape(1).expand(2)
-        core().launch_collective(source, result, launched, body is programs.all_reduce)
+        core().launch_collective(x, result, launched, is_reduction)
         if device.get_eager_mode() == "debug":
             device.synchronize()
         return result, launched
-
-
-@functools.lru_cache(maxsize=1024)
-def _program(payload: programs.Payload, devices: tuple[Any, ...]) -> NamedExecutable:
-    parts = payload.body.__name__, payload.options, payload.dtype, payload.shape
-    return NamedExecutable(
-        digest(*parts, payload.result_shape), _compiled(payload.compile, devices)
-    )
-
-
-def _compiled(compile_for: Callable[..., jax.stages.Compiled], devices: tuple[Any, ...]) -> Any:
-    start = time.perf_counter()
-    executable = compile_for(devices).runtime_executable()
-    totals.programs["compiled"] += 1
-    totals.first_launches += 1
-    totals.compile_seconds += time.perf_counter() - start
-    return executable

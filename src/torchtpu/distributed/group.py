@@ -3,7 +3,11 @@
 Each returns the last collective that it launched, or None if it needed none.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+import math
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +15,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtpu import device
-from torchtpu.distributed import programs, watchdog
-from torchtpu.distributed.channel import channel_for
+from torchtpu.compile import backend
+from torchtpu.distributed import graphs, joint, nodes, teams, uneven, watchdog
+from torchtpu.distributed.channel import Channel, eager_channel_for
 from torchtpu.distributed.collective import Collective
+from torchtpu.distributed.launches import Ranks
+from torchtpu.eager import tiers
 from torchtpu.native import core
 from torchtpu.native.protocol import Reduction, Tensors
 from torchtpu.ops.kit.table import require
@@ -22,6 +29,17 @@ from torchtpu.runtime import job, launch
 Launched = Collective | None
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_groups: weakref.WeakValueDictionary[str, "Group"] = weakref.WeakValueDictionary()
+
+
+def _ranks_of(name: Any) -> Ranks | None:
+    """For a group of ours that has several."""
+    group = _groups.get(name if isinstance(name, str) else getattr(name, "group_name", ""))
+    return group.ranks if group and group.size > 1 else None
+
+
+tiers.joint_executable = joint.executable_for
+backend.passes.append(functools.partial(graphs.inline_collectives, ranks_of=_ranks_of))
 
 
 def create_backend(options: Any) -> Any:
@@ -36,9 +54,21 @@ def create_backend(options: Any) -> Any:
         device.init()
         watchdog.start(joined)
         core().isolate_optimizer_steps()  # Replicas stay identical only if all round alike.
-        channel_for(joined, ranks, options.timeout.total_seconds())
+        eager_channel_for(ranks, options.timeout.total_seconds())
     group = Group(options.group_id, ranks, options.group_rank, options.timeout.total_seconds())
     return core().make_backend(group)
+
+
+@contextlib.contextmanager
+def _outside_spmd() -> Iterator[None]:
+    """For the calls in which ranks play different parts."""
+    if was_inside := core().is_spmd():
+        core().set_spmd(False)
+    try:
+        yield
+    finally:
+        if was_inside:
+            core().set_spmd(True)
 
 
 class _Transfer(NamedTuple):
@@ -51,14 +81,16 @@ class _Transfer(NamedTuple):
 
 class Group:
     def __init__(self, name: str, ranks: tuple[int, ...], rank: int, timeout: float) -> None:
-        self._name, self._ranks, self._timeout = name, ranks, timeout
+        self._name, self.ranks = name, ranks
+        self.set_timeout(timeout)
+        _groups[name] = self
         self.rank, self.size = rank, len(ranks)
         self._batch: list[_Transfer] | None = None
         self._last: Launched = None
         self._is_default = False
 
     def set_timeout(self, seconds: float) -> None:
-        self._timeout = seconds
+        self._timeout = teams.timeouts[self.ranks] = seconds
 
     def shutdown(self) -> None:
         if self._last and watchdog.is_healthy():
@@ -66,20 +98,20 @@ class Group:
 
     def barrier(self) -> Launched:
         if self.size > 1:
-            core().flush()
-            self._last = self._channel(self._ranks).signal(self._titled("barrier"), self._timeout)
+            self._last = self._channel("A barrier").signal(self._titled("barrier"), self._timeout)
         return self._last
 
     def broadcast(self, x: Tensor, root: int) -> Launched:
-        title = f"broadcast from rank {self._ranks[root]}"
-        result = self._run(title, x, x.shape, programs.broadcast, root)
-        return self._deliver([x] if self.rank != root else [], [result])
+        title = f"broadcast from rank {self.ranks[root]}"
+        result = self._run(title, x, x.shape, "broadcast", root)
+        return self._deliver([x] if self.rank != root or _is_in_program() else [], [result])
 
     def all_reduce(self, tensors: Tensors, reduction: Reduction) -> Launched:
         return self._deliver(tensors, [self._reduced("all_reduce", x, reduction) for x in tensors])
 
+    @_outside_spmd()
     def reduce(self, x: Tensor, reduction: Reduction, root: int) -> Launched:
-        result = self._reduced(f"reduce to rank {self._ranks[root]}", x, reduction)
+        result = self._reduced(f"reduce to rank {self.ranks[root]}", x.clone(), reduction)
         return self._deliver([x] if self.rank == root else [], [result])
 
     def all_gather(self, outputs: Tensors, x: Tensor) -> Launched:
@@ -100,26 +132,28 @@ class Group:
         for output, x in zip(outputs, inputs, strict=True):
             _check_sizes("all_gather_single", output, x, self.size)
             title = f"all_gather into {[*output.shape]}"
-            self._deliver([output], [self._run(title, x, output.shape, programs.all_gather)])
+            self._deliver([output], [self._run(title, x, output.shape, "all_gather")])
         return self._last
 
+    @_outside_spmd()
     def gather(self, outputs: Tensors, x: Tensor, root: int) -> Launched:
         if self.rank == root:
             self._check_parts("gather", outputs, x, *range(self.size))
-        return self._deliver(outputs, self._gathered(f"gather to rank {self._ranks[root]}", x))
+        return self._deliver(outputs, self._gathered(f"gather to rank {self.ranks[root]}", x))
 
+    @_outside_spmd()
     def scatter(self, output: Tensor, inputs: Tensors, root: int) -> Launched:
         if self.rank == root:
             self._check_parts("scatter", inputs, output, *range(self.size))
         x = _stacked(inputs, output) if inputs else output.new_empty(self.size, *output.shape)
-        title = f"scatter from rank {self._ranks[root]}"
-        return self._deliver([output], [self._run(title, x, output.shape, programs.scatter, root)])
+        title = f"scatter from rank {self.ranks[root]}"
+        return self._deliver([output], [self._run(title, x, output.shape, "scatter", root)])
 
     def reduce_scatter(self, output: Tensor, inputs: Tensors, reduction: Reduction) -> Launched:
         self._check_parts("reduce_scatter", inputs, output, self.rank)
         if all(x.numel() == output.numel() for x in inputs):
             return self.reduce_scatter_single([output], [_stacked(inputs, output)], reduction)
-        results = [self._reduced("reduce_scatter", x, reduction) for x in inputs]
+        results = [self._reduced("reduce_scatter", x.clone(), reduction) for x in inputs]
         return self._deliver([output], [results[self.rank]])
 
     def reduce_scatter_single(
@@ -129,27 +163,54 @@ class Group:
             _check_sizes("reduce_scatter_single", x, output, self.size)
             x, op = _prepared(x, reduction)
             title = f"reduce_scatter ({op}) into {[*output.shape]}"
-            result = self._run(title, x, output.shape, programs.reduce_scatter, op)
+            result = self._run(title, x, output.shape, "reduce_scatter", op)
             self._deliver([output], [result])
         return self._last
 
     def all_to_all_single(
         self, output: Tensor, x: Tensor, output_sizes: list[int], input_sizes: list[int]
     ) -> Launched:
-        outputs, inputs = self._split(output, output_sizes), self._split(x, input_sizes)
-        if output_sizes or input_sizes:
-            return self.all_to_all(outputs, inputs)
+        received, sent = self._split(output, output_sizes), self._split(x, input_sizes)
+        # Outside a program, another rank's parts may be uneven although this one's are not.
+        is_even = len({*received, *sent}) == 1 and _is_in_program()
+        if (output_sizes or input_sizes) and not is_even:
+            _check_sizes("all_to_all_single", output, x, None)
+            if output.shape[1:] != x.shape[1:]:
+                received = [rows * math.prod(output.shape[1:]) for rows in received]
+                x, sent = x.flatten(), [rows * math.prod(x.shape[1:]) for rows in sent]
+            with _outside_spmd():
+                return self._deliver([output], [self._exchanged(x, sent, received)])
         _check_sizes("all_to_all_single", output, x, 1)
-        return self._deliver([output], [self._run("all_to_all", x, x.shape, programs.all_to_all)])
+        return self._deliver([output], [self._run("all_to_all", x, x.shape, "all_to_all")])
 
     def all_to_all(self, outputs: Tensors, inputs: Tensors) -> Launched:
-        """Pair by pair, since no rank knows the sizes that the others exchange."""
         self._check_parts("all_to_all", outputs, inputs[0])
         self._check_parts("all_to_all", inputs, outputs[0])
-        sends = [_Transfer(self.rank, peer, x.flatten(), True) for peer, x in enumerate(inputs)]
-        flat = [output.new_empty(output.numel()) for output in outputs]
-        self._transfer([*sends, *(_Transfer(p, self.rank, x, False) for p, x in enumerate(flat))])
-        return self._deliver(outputs, flat)
+        sent, received = ([x.numel() for x in parts] for parts in (inputs, outputs))
+        flat = torch.cat([x.flatten() for x in inputs])
+        self.all_to_all_single(result := flat.new_empty(sum(received)), flat, received, sent)
+        return self._deliver(outputs, result.split(received))
+
+    def _exchanged(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """The host waits to learn the largest part, since no rank knows the others' sizes."""
+        if self.size == 1:
+            require(sent == received, f"all_to_all cannot send {sent} rows, and get {received}.")
+            return x.clone()
+        row = f"{str(x.dtype).removeprefix('torch.')}{[*x.shape[1:]]}"
+        numbers = max(sent), uneven.checksum(self.rank, sent, received)
+        channel = self._channel("An all-to-all with uneven split sizes")
+        title = self._titled(f"all_to_all with split sizes, of rows of {row}")
+        headers = channel.compare(title, self._timeout, *numbers)
+        if sum(header.second for header in headers):
+            sizes = torch.tensor([sent, received], device="cpu") * math.prod(x.shape[1:])
+            raise uneven.disagreement(
+                self._gathered("all_gather", sizes.to("tpu")).cpu(), self.ranks
+            )
+
+        def swap(packed: Tensor) -> Tensor:
+            return self._run("all_to_all", packed, packed.shape, "all_to_all", ranks=self.ranks)
+
+        return uneven.exchange(x, sent, received, headers, swap)
 
     def send(self, x: Tensor, peer: int, tag: int) -> Launched:
         return self._submit(_Transfer(self.rank, peer, x, True, tag))
@@ -175,6 +236,7 @@ class Group:
         self._batch.append(transfer)
         return None
 
+    @_outside_spmd()
     def _transfer(self, transfers: Sequence[_Transfer]) -> Launched:
         """In an order that all ranks agree on, or crossed sends would wait for each other."""
         own = [transfer for transfer in transfers if transfer.source == transfer.destination]
@@ -185,12 +247,12 @@ class Group:
             "What a rank sends to itself must match what it receives from itself in that batch.",
         )
         for transfer in sorted(transfers, key=lambda t: (t.source, t.destination, t.tag)):
-            source, destination = self._ranks[transfer.source], self._ranks[transfer.destination]
+            source, destination = self.ranks[transfer.source], self.ranks[transfer.destination]
             if source == destination:
                 continue
             x, pair = transfer.tensor, (min(source, destination), max(source, destination))
             title = f"a send from rank {source} to rank {destination} (tag {transfer.tag})"
-            result = self._run(title, x, x.shape, programs.transfer, pair.index(source), ranks=pair)
+            result = self._run(title, x, x.shape, "send", pair.index(source), ranks=pair)
             if not transfer.is_sent:
                 targets.append(x)
                 results.append(result)
@@ -198,26 +260,32 @@ class Group:
 
     def _reduced(self, title: str, x: Tensor, reduction: Reduction) -> Tensor:
         x, op = _prepared(x, reduction)
-        return self._run(f"{title} ({op})", x, x.shape, programs.all_reduce, op)
+        return self._run(f"{title} ({op})", x, x.shape, "all_reduce", op)
 
     def _gathered(self, title: str, x: Tensor) -> Tensor:
-        return self._run(title, x, (self.size, *x.shape), programs.all_gather)
+        return self._run(title, x, (self.size, *x.shape), "all_gather")
 
     def _run(
         self,
         title: str,
         x: Tensor,
         result_shape: Sequence[int],
-        body: Callable[..., Any],
-        *options: Any,
-        ranks: tuple[int, ...] = (),
+        kind: str,
+        option: Any = "",
+        ranks: Ranks = (),
     ) -> Tensor:
+        """With `ranks` it is a program of its own, wherever it is called."""
         self._become_default()
         if self.size == 1:
             return x.reshape(result_shape).clone()
+        if _is_in_program() and not ranks:
+            self._last = None
+            if x.numel() == 0:
+                return x.new_empty(result_shape)
+            return nodes.OP(x.detach(), result_shape, kind, str(option), self.ranks)
         description = self._titled(f"{title} of {str(x.dtype).removeprefix('torch.')}{[*x.shape]}")
-        result, self._last = self._channel(ranks or self._ranks).launch(
-            description, self._timeout, x, result_shape, body, *options
+        result, self._last = self._channel("A send or a receive", ranks).launch(
+            description, self._timeout, x, result_shape, kind, option
         )
         return result
 
@@ -231,24 +299,25 @@ class Group:
     def _titled(self, text: str) -> str:
         return f"{text} in group {self._name}"
 
-    def _channel(self, ranks: tuple[int, ...]) -> Any:
-        joined = job.current()
-        assert joined
-        return channel_for(joined, ranks, self._timeout)
+    def _channel(self, what: str, ranks: Ranks = ()) -> Channel:
+        """For a launch that no program can hold. It follows all that has been recorded."""
+        core().refuse_in_capture(what, "Call it outside the captured step.")
+        core().flush()
+        return eager_channel_for(ranks or self.ranks, self._timeout)
 
     def _deliver(self, targets: Tensors, results: Tensors | Tensor) -> Launched:
         for target, result in zip(targets, results, strict=False):
             target.copy_(result.reshape(target.shape))
         return self._last
 
-    def _split(self, x: Tensor, sizes: list[int]) -> Tensors:
+    def _split(self, x: Tensor, sizes: list[int]) -> list[int]:
         rows = len(x) if x.dim() else -1
         require(
             (len(sizes), sum(sizes)) == (self.size, rows) if sizes else rows % self.size == 0,
             f"all_to_all_single: a tensor of size {[*x.shape]} cannot be split into "
             f"{sizes or 'equal parts'} for {self.size} ranks. Give one size for each rank.",
         )
-        return x.split(sizes or [rows // self.size] * self.size)
+        return sizes or [rows // self.size] * self.size
 
     def _check_parts(self, name: str, parts: Tensors, like: Tensor, *same_size: int) -> None:
         require(
@@ -257,6 +326,10 @@ class Group:
         )
         for rank, part in enumerate(parts):
             _check_sizes(name, part, like, 1 if rank in same_size else None)
+
+
+def _is_in_program() -> bool:
+    return core().is_capturing() or core().is_spmd()
 
 
 def _check_sizes(name: str, whole: Tensor, part: Tensor, count: int | None) -> None:

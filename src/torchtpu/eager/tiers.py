@@ -5,13 +5,14 @@ until it recurs; it is then compiled in the background, and takes over when read
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from torchtpu.eager import baking
 from torchtpu.eager.kept import Kept
 from torchtpu.eager.variants import Variant
+from torchtpu.graph.executable import Executable
 from torchtpu.graph.program import Interface, Program
 from torchtpu.native.protocol import Segment, Selection
 from torchtpu.runtime.lru import Lru
@@ -48,11 +49,15 @@ class _Sightings:
 
 _sightings: Lru[int, _Sightings] = Lru(1 << 16)
 _kept = Kept()
+# Set once there is a process group, for programs that hold collectives.
+joint_executable: Callable[[Program, Interface], Executable] | None = None
 
 
 def choose_executable(segment: Segment, on_schedule: bool = False) -> Selection:
     program = Program(segment.calls)
     wanted = program.interface(segment.live, segment.donatable)
+    if joint_executable and any(step.collectives for step in program.steps):
+        return Selection(joint_executable(program, wanted), is_final=True)
     variants = _kept.variants_of(program.digest)
     # Fusion changes rounding, so in these the switch must not depend on timing or on the disk.
     on_schedule |= _must_be_reproducible()

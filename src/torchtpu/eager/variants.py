@@ -115,4 +115,5 @@ class Variant:
     def _executable(self, hot_after: int, loaded: Any, serialized_bytes: int) -> Executable:
         self.nbytes = serialized_bytes
         hot_after = baking.LAUNCHES_BEFORE_BAKING if self.may_bake else hot_after
-        return Executable(self._program, self.interface, loaded, hot_after)
+        launch = loaded.execute_sharded, loaded.get_compiled_memory_stats().temp_size_in_bytes
+        return Executable(self._program, self.interface, *launch, hot_after)

@@ -36,6 +36,7 @@ def plan(captured: Captured) -> Record:
         guards_writes=False,
         runs_alone=True,
         host_on_tpu=next((step.host_on_tpu for step in steps if step.host_on_tpu), None),
+        collectives=[call for step in steps for call in step.collectives],
         parts=steps,
         has_steady_starts=not captured.is_padded,
     )

@@ -17,9 +17,16 @@ class ScalarUploader:
 
 
 class Executable:
-    def __init__(self, program: Program, interface: Interface, loaded: Any, hot_after: int) -> None:
+    def __init__(
+        self,
+        program: Program,
+        interface: Interface,
+        execute: Any,
+        temporary_bytes: int,
+        hot_after: int,
+    ) -> None:
         self.outputs, self.donated = interface.outputs, interface.donated
-        self.execute = loaded.execute_sharded
+        self.execute = execute
         self.hot_after = hot_after
 
         results, device = program.result_types(self.outputs), client.device()
@@ -32,7 +39,7 @@ class Executable:
         # Checked before each launch, since running out of memory later would lose donated inputs.
         new = (program.slot_types[slot] for slot in self.outputs[len(self.donated) :])
         new_bytes = sum(client.bytes_on_device(buffer.dtype, buffer.shape) for buffer in new)
-        self.working_bytes = new_bytes + loaded.get_compiled_memory_stats().temp_size_in_bytes
+        self.working_bytes = new_bytes + temporary_bytes
 
         checking = (step.checks for step in program.steps if step.checks)
         self._checks = [(node, check) for node, checks in enumerate(checking) for check in checks]

@@ -41,6 +41,8 @@ class Step:
     host_on_tpu: str | None = None
     # Whether its slices are likely to start at the same places in every launch.
     has_steady_starts: bool = False
+    # What each of its collectives does, and among which ranks.
+    collectives: Sequence[tuple[str, tuple[int, ...]]] = ()
     # The steps within, if it is a capture.
     parts: Sequence["Step"] = ()
 

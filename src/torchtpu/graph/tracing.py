@@ -96,6 +96,7 @@ def trace(
         guards_writes=rule.op not in table.GRAPHS,
         runs_alone=rule.op in table.GRAPHS or bool(host_on_tpu),
         host_on_tpu=host_on_tpu,
+        collectives=effects.collectives,
     )
     has_work = bool(tracer.outputs or effects.checks)
     return Record(

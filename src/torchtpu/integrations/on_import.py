@@ -13,7 +13,12 @@ _SETUPS = {
     "torch._dynamo": "torchtpu.compile.dynamo_setup",
     "torch._inductor.compile_fx": "torchtpu.compile.aot_inductor",
     "torch.distributed.tensor": "torchtpu.integrations.dtensor",
+    "torch.distributed.tensor._random": "torchtpu.integrations.dtensor_random",
+    "torch.distributed.tensor.experimental._context_parallel._attention": (
+        "torchtpu.integrations.context_parallel"
+    ),
     "torch.nested._internal.ops": "torchtpu.integrations.jagged",
+    "torch.nn.parallel.distributed": "torchtpu.integrations.ddp",
     "torch.nn.attention.flex_attention": "torchtpu.compile.flex.setup",
 }
 

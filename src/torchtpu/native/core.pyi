@@ -81,6 +81,9 @@ class Core(Protocol):
 
     # Collectives
     def make_backend(self, group: protocol.Group, /) -> object: ...
+    def set_spmd(self, is_inside: bool, /) -> None:
+        """Launches everything. While inside, all threads' ops become one program."""
+    def is_spmd(self) -> bool: ...
     def launch_collective(
         self,
         source: torch.Tensor,

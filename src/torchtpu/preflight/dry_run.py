@@ -34,6 +34,12 @@ class DryRun:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[MetaOnDevice]:
+        with self.launching(), (tensors := MetaOnDevice(self._fill)).active():
+            yield tensors
+
+    @contextlib.contextmanager
+    def launching(self) -> Iterator[None]:
+        """For code that makes its tensors on the device."""
         choose = observing(phantoms.choose_executable, self.ledger)
         with (
             torch.random.fork_rng([0], device_type="tpu"),
@@ -44,9 +50,8 @@ class DryRun:
                 choose_executable=choose, upload=self._upload, download=self._download
             ),
             register_optimizer_step_post_hook(lambda stepped, *_: self.optimizers.add(stepped)),
-            (tensors := MetaOnDevice(self._fill)).active(),
         ):
-            yield tensors
+            yield
 
     def _upload(self, *description: Any) -> Any:
         return self.ledger.note_upload(transfers.upload(*description))

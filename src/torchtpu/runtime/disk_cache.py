@@ -5,6 +5,7 @@ import functools
 import hashlib
 import json
 import os
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -75,14 +76,14 @@ def turn_to_compile(key: object) -> AbstractContextManager[None]:
     return cache_files.locked(_name(key)) if _can_store() else contextlib.nullcontext()
 
 
-def load(key: object) -> tuple[Any, Any, int] | None:
+def load(key: object, devices: Sequence[Any] = ()) -> tuple[Any, Any, int] | None:
     """The description and the executable that were stored under `key`, and their size."""
     payload = cache_files.read(_name(key))
     if payload is None:
         return None
     description, _, serialized = payload.partition(b"\n")
     try:
-        executable = jax_internals.deserialize(serialized, client.device())
+        executable = jax_internals.deserialize(serialized, devices or [client.device()])
     except jax.errors.JaxRuntimeError:
         return None
     is_ours = executable.local_devices() == [client.device()]

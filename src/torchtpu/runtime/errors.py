@@ -13,6 +13,8 @@ class NonFiniteError(FloatingPointError, RuntimeError):
 
 def explain(error: Exception) -> Exception:
     """A failure of XLA's as PyTorch would report it, without a traceback that holds tensors."""
+    if torch.distributed.is_available() and isinstance(error, torch.distributed.DistError):
+        return type(error)(*error.args)
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return torch.OutOfMemoryError(
             f"tpu is out of memory. Free some tensors or use a smaller batch. XLA said: {error}"

@@ -15,7 +15,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import compiler, config, distributed
+from jax._src import compiler, config, core, distributed
 from jax._src.interpreters import mlir, partial_eval
 from jax._src.lib import _jax, lapack, xla_client
 
@@ -65,12 +65,35 @@ def serialize(executable: Any) -> bytes:
     return bytes(executable.client.serialize_executable(executable))
 
 
-def deserialize(data: bytes, device: Any) -> Any:
+def deserialize(data: bytes, devices: Sequence[Any]) -> Any:
     if b"lapack_" in data:  # JAX finds LAPACK only while lowering, which a loaded program skips.
         lapack._lapack.initialize()
     # Another rank may have compiled it, for its own device.
-    options = compiler.get_compile_options(1, 1, np.array([[device]]), backend=device.client)
-    return device.client.deserialize_executable(data, xla_client.DeviceList((device,)), options)
+    return devices[0].client.deserialize_executable(data, *_placed_on(devices))
+
+
+def compile_replicas(lowered: jax.stages.Lowered, options: Any, devices: Sequence[Any]) -> Any:
+    """A program that was lowered for one device, to run on each of these."""
+    module: Any = lowered.compiler_ir("stablehlo")
+    return devices[0].client.compile_and_load(module, *replicated(module, options, devices))
+
+
+def replicated(module: Any, options: Any, devices: Sequence[Any]) -> tuple[Any, Any]:
+    """Marks the module. Returns the rest of a compile's arguments."""
+    with module.context:
+        module.operation.attributes["mhlo.num_replicas"] = mlir.i32_attr(len(devices))
+    return _placed_on(devices, options)
+
+
+def _placed_on(devices: Sequence[Any], options: Any = None) -> tuple[Any, Any]:
+    settings = {"env_options_overrides": options, "backend": devices[0].client}
+    placed = compiler.get_compile_options(len(devices), 1, np.array(devices)[:, None], **settings)
+    return xla_client.DeviceList((*devices,)), placed
+
+
+def jaxpr_of(constants: Any, inputs: Any, outputs: Any, equations: Any) -> Any:
+    unnamed = core.DebugInfo("jit", "piece", None, None)
+    return core.Jaxpr(constants, inputs, outputs, equations, debug_info=unnamed)
 
 
 def serve_coordinator(address: str, size: int) -> None:

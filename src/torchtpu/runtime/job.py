@@ -42,6 +42,11 @@ class Job:
         """Wait until each of `ranks` has given its value for the topic."""
         keys = {rank: f"{topic}/{rank}" for rank in ranks}
         self.store.set(keys[self.rank], json.dumps(value))
+        self.wait_for(keys, topic, timeout)
+        return [json.loads(self.store.get(key)) for key in keys.values()]
+
+    def wait_for(self, keys: dict[int, str], topic: str, timeout: float) -> None:
+        """Until each of these ranks has set its key."""
         start, absent, has_warned = time.monotonic(), list(keys), False
         while absent := [rank for rank in absent if not self.store.check([keys[rank]])]:
             waited = time.monotonic() - start
@@ -57,7 +62,6 @@ class Job:
                 has_warned = True
                 warnings.warn(f"The tpu device starts once ranks {absent} use it.", stacklevel=2)
             time.sleep(min(0.001 + waited / 10, 0.2))
-        return [json.loads(self.store.get(key)) for key in keys.values()]
 
     def ranks_that_left(self, ranks: Iterable[int]) -> list[int]:
         return [rank for rank in ranks if self.store.check([f"left/{rank}"])]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ _SHAPES: dict[str, dict[int, tuple[int, ...]]] = {
     **{name: {**_FLAT} for name in ("v5e", "v6e")},
     **{name: {**_SOLID} for name in ("v4", "v5p", "v7x")},
 }
+_PLACE_OF_HOST = ("NODE_RANK", "JOB_COMPLETION_INDEX", "TPU_WORKER_ID")
 
 
 class Member(NamedTuple):
@@ -34,6 +36,25 @@ def variables_for(rank: int, members: Sequence[Member]) -> dict[str, str]:
         "CLOUD_TPU_TASK_ID": str(rank),
         libtpu_flags.VARIABLE: libtpu_flags.for_a_job(),
     }
+
+
+def launch_variables(hosts: Sequence[str], ranks_per_host: int) -> dict[str, str]:
+    """What a launcher needs. The ranks find libtpu's addresses by themselves."""
+    ranks = max(len(hosts), 1) * ranks_per_host
+    variables = {"WORLD_SIZE": str(ranks), "NNODES": str(max(len(hosts), 1)), "NODE_RANK": "0"}
+    if find_chips():
+        variables["TORCH_TPU_TOPOLOGY"] = ",".join(map(str, _bounds(ranks)))
+    if len(hosts) < 2:
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            port = server.getsockname()[1]
+        return variables | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    place = next(filter(None, map(os.environ.get, _PLACE_OF_HOST)), None)
+    if place is None:
+        raise ValueError(
+            f"TPU_WORKER_HOSTNAMES names {len(hosts)} hosts. Give this one's position among them "
+            f"in one of {', '.join(_PLACE_OF_HOST)}."
+        )
+    return variables | {"NODE_RANK": place, "MASTER_ADDR": hosts[0], "MASTER_PORT": "29500"}
 
 
 def _position(rank: int, members: Sequence[Member]) -> int:
@@ -57,7 +78,9 @@ def _bounds(ranks: int) -> tuple[int, ...]:
     generation = find_chips()[0]
     per_chip = 2 if generation == "v7x" and ranks > 1 else 1
     shapes = {1: (1,), **_SHAPES.get(generation, {})}
+    # Google's name for it has commas, and a fourth number for the ranks on each chip.
     parts = os.environ.get("TPU_TOPOLOGY", "").split("x")
+    parts = parts if parts[0] else os.environ.get("TORCH_TPU_TOPOLOGY", "").split(",")[:3]
     if all(map(str.isdecimal, parts)):
         shapes[math.prod(map(int, parts))] = tuple(map(int, parts))
     if ranks % per_chip or ranks // per_chip not in shapes:

@@ -240,3 +240,33 @@ def bad_calls_are_refused_before_anything_is_sent(rank, size, folder):
     }.items():
         with pytest.raises(RuntimeError, match=words):
             call()
+
+
+@scenario("strict")
+def new_split_sizes_compile_nothing(rank, size, folder):
+    def part(step, source, destination):
+        return of_rank(size * source + destination, 5 + (step * source + 3 * destination) % 3, 2)
+
+    for step in range(6):
+        torch.tpu.reset_stats()
+        sent = [part(step, rank, peer) for peer in range(size)]
+        expected = [part(step, peer, rank) for peer in range(size)]
+        y, sizes = blank(*torch.cat(expected).shape), [[*map(len, z)] for z in (expected, sent)]
+        dist.all_to_all_single(y, torch.cat(sent).to("tpu"), *sizes)
+        assert_same(y, torch.cat(expected))
+        assert step == 0 or torch.tpu.stats().compiles + torch.tpu.stats().disk_hits == 0
+    sizes[1][2] += rank == 1
+    x = blank(sum(sizes[1]), 2)
+    with pytest.raises(dist.DistBackendError, match=r"rank 1 sends \d+ elements to rank 2, which"):
+        dist.all_to_all_single(y, x, *sizes)
+
+
+@scenario("strict")
+def the_extremes_of_every_dtype(rank, size, folder):
+    values = torch.tensor([-torch.inf, -3.5, -0.25, 0.0, 2.0, torch.inf, torch.nan, -torch.nan])
+    picks = torch.randint(8, (size, 200), generator=torch.Generator().manual_seed(0))
+    integers = torch.tensor([-(2**31), 2**31 - 1, -1, 0, 1, -128, 127, 255])
+    for inputs in (values, values.half(), integers.int(), integers.char(), integers.byte()):
+        for op, combine in [(ReduceOp.MIN, torch.amin), (ReduceOp.MAX, torch.amax)]:
+            dist.all_reduce(x := inputs[picks[rank]].to("tpu"), op)
+            assert_same(x, combine(inputs[picks], 0), rtol=0, atol=0)

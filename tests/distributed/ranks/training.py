@@ -17,6 +17,8 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental._attention import context_parallel_unshard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -259,3 +261,46 @@ def attention_on_sharded_tensors(rank, size, folder):
     expected = F.scaled_dot_product_attention(*inputs[:3], is_causal=True, enable_gqa=True)
     expected.sum().backward()
     assert_same((result.full_tensor(), sharded[1].grad.full_tensor()), (expected, inputs[1].grad))
+
+
+@scenario("strict")
+def ddp_with_the_bfloat16_hook(rank, size, folder):
+    model = DistributedDataParallel(new_model())
+    model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+    assert_trained(train(model, rank, size).parameters(), tolerance=5e-3)
+
+
+@scenario("strict")
+def dropout_on_a_sharded_tensor(rank, size, folder):
+    def dropped(x):
+        return F.dropout(F.dropout(x, 0.25), 0.25)
+
+    mesh, draws = init_device_mesh("tpu", (2, 2)), []
+    x = distribute_tensor(torch.ones(2, 64), mesh, [Replicate(), Shard(0)]).requires_grad_()
+    captured = torch.tpu.capture(lambda: dropped(x.detach()).to_local())
+    for run in (dropped, torch.compile(dropped, fullgraph=True), None):
+        torch.manual_seed(0)
+        results = [run(x) if run else captured() for _ in range(6)]
+        if run:
+            assert_same(
+                torch.autograd.grad(results[0].sum(), x)[0].to_local(), results[0].to_local()
+            )
+        draws.append(torch.stack([each.to_local() if run else each for each in results]))
+    assert_same(draws[1:], draws[:1] * 2)
+    dist.all_gather(of_ranks := [torch.empty_like(draws[0]) for _ in range(size)], draws[1])
+    assert torch.equal(of_ranks[0], of_ranks[2]) and not torch.equal(*of_ranks[:2])
+    assert not torch.equal(*draws[0][:2])
+
+
+@scenario("strict")
+def attention_in_a_ring(rank, size, folder):
+    mesh, whole = init_device_mesh("tpu", (size,)), torch.randn(4, 2, 2, 8 * size, 8)
+    *inputs, grad = (x.clone().requires_grad_() for x in whole)
+    expected = F.scaled_dot_product_attention(*inputs, is_causal=True)
+    expected = [expected, *torch.autograd.grad(expected, inputs, grad)]
+    *inputs, grad = buffers = [x.to("tpu") for x in whole]
+    with context_parallel(mesh, buffers=buffers, buffer_seq_dims=[2] * 4):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        result = F.scaled_dot_product_attention(*inputs, is_causal=True)
+        parts = [result, *torch.autograd.grad(result, inputs, grad)]
+    assert_same([*context_parallel_unshard(mesh, parts, [2] * 4)], expected, rtol=1e-4, atol=1e-5)

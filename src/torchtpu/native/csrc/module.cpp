@@ -1,4 +1,5 @@
 // The functions that Python calls. native/core.pyi declares and describes them.
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/Event.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/engine.h>
@@ -59,7 +60,7 @@ py::object exchange_precision(py::handle precision) {
 
 void set_in_optimizer_step(bool is_inside) {
   in_optimizer_step = is_inside;
-  if (!settings.isolates_optimizer_steps) return;
+  if (!settings.isolates_optimizer_steps || settings.is_spmd) return;
   flush();
   tape.in_isolated_step = is_inside;
 }
@@ -67,7 +68,16 @@ void set_in_optimizer_step(bool is_inside) {
 void end_optimizer_step() {
   tape.in_isolated_step = tape.has_gradients = in_optimizer_step = false;
   ++counters.iteration;
-  flush_and_report();
+  if (!settings.is_spmd) flush_and_report();
+}
+
+void set_spmd(bool is_inside) {
+  ensure_started();
+  {
+    const auto leave = c10::make_scope_exit([] { settings.is_spmd = false; });
+    flush_and_report();
+  }
+  settings.is_spmd = is_inside;
 }
 
 double elapsed_time(py::handle start, py::handle end) {
@@ -163,6 +173,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("has_refused", &Replay::has_refused);
 
   module.def("make_backend", make_backend);
+  define("set_spmd", set_spmd);
+  module.def("is_spmd", [] { return settings.is_spmd.load(); });
   define("launch_collective", copy_by_collective);
 
   module.def("set_padding", [](py::handle most) { settings.padding = enum_from_python<Padding>(most); });

@@ -1,5 +1,5 @@
 """Attention. Each of PyTorch's forms describes its call as an `Attention`, which `passes` runs."""
 
-from torchtpu.ops.attention import dense, packed
+from torchtpu.ops.attention import dense, packed, partial
 
-__all__ = ["dense", "packed"]
+__all__ = ["dense", "packed", "partial"]

@@ -174,6 +174,7 @@ def backward(attention: Attention, saved: Results, grads: Results) -> list[Any]:
     walk, change, dtype = Walk(attention), attention.change, attention.scale.dtype
     # The saved logarithm is a float32, and has no precision left beside a huge bias.
     needs_own_totals = walk.is_one_block or change is not None or dtype == np.float64
+    needs_own_totals &= attention.has_all_keys
     offsets = offsets_of(saved, grads)[..., None]
 
     def visit_rows(rows: Block, is_first: Any, totals: list[Any]) -> list[Any]:
@@ -193,7 +194,8 @@ def backward(attention: Attention, saved: Results, grads: Results) -> list[Any]:
             weights = lax.exp(scores - _finite(peak))
             weights = weights if total is None else weights / total
             grad_weights = products.dropped(products.pairs(grad, value))
-            if walk.is_one_block:  # This sum has not been rounded to the output's dtype.
+            if walk.is_one_block and attention.has_all_keys:
+                # This sum has not been rounded to the output's dtype.
                 mean = (weights * grad_weights).sum(-1) - grads.log_total
                 grad_scores = weights * (grad_weights - mean[..., None])
             else:

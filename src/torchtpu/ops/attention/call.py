@@ -171,6 +171,8 @@ class Attention:
     dropout: Any = None
     # Where keys are paged: the row that holds each one. Any beyond the last row reads as zeros.
     slots: Array | None = None
+    # In ring attention, other ranks hold the rest.
+    has_all_keys: bool = static(default=True)
 
     @property
     def whole(self) -> Block:

@@ -19,10 +19,10 @@ from torchtpu.ops.kit.table import aten, has_kernel, lowering, precondition, req
 _NUMBERS = {"operands": ["dropout_p", "scale"], "special_values": {"dropout_p": [0]}}
 _QUERIES, _KEYS, _SCORES = ("b", None, "q", None), ("b", None, "k", None), ("b", None, "q", "k")
 # Below this length the scores are small, and XLA's own code is as good as the kernel.
-_SHORTEST_FOR_KERNEL = 1024
+SHORTEST_FOR_KERNEL = 1024
 
 
-def _described(
+def described(
     arrays: Sequence[Array], bias: Bias | None, is_causal: bool, scale: Scalar, *dropping: Any
 ) -> Attention:
     query, key, value = arrays
@@ -62,8 +62,8 @@ def attention(
 ) -> tuple[Any, ...]:
     state = dropout.new_state(dropout_p)
     arrays = query, key, value
-    call = _described(arrays, _with_four_axes(bias), is_causal, scale, dropout_p, *state)
-    output, log_total, _ = passes.forward(call, _SHORTEST_FOR_KERNEL)
+    call = described(arrays, _with_four_axes(bias), is_causal, scale, dropout_p, *state)
+    output, log_total, _ = passes.forward(call, SHORTEST_FOR_KERNEL)
     return output, log_total, None, None, query.shape[2], key.shape[2], *state, None
 
 
@@ -98,9 +98,9 @@ def attention_backward(
 ) -> tuple[Array | None, ...]:
     dropout_p, is_causal, *state = rest[-4:]
     change = _with_four_axes(bias, wanted[3])
-    call = _described((query, key, value), change, is_causal, scale, dropout_p, *state)
+    call = described((query, key, value), change, is_causal, scale, dropout_p, *state)
     saved, given = Results(output, log_total), Results(grad, jnp.zeros_like(log_total))
-    grads = passes.backward(call, saved, given, _SHORTEST_FOR_KERNEL)
+    grads = passes.backward(call, saved, given, SHORTEST_FOR_KERNEL)
     return *grads[:3], grads[3].reshape(bias.shape) if bias is not None and wanted[3] else None
 
 

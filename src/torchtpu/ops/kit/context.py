@@ -22,7 +22,7 @@ from torchtpu.ops.kit.number_checks import HostOperand, NumberCheck
 from torchtpu.runtime.dtypes import jax_dtype
 from torchtpu.runtime.errors import DeviceIndexError
 
-_OFFSET_PER_DRAW = 4
+OFFSET_PER_DRAW = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Effects:
     draws: int = 0
     checks: list[Check] = dataclasses.field(default_factory=list)
     passed: list[Array] = dataclasses.field(default_factory=list)
+    collectives: list[tuple[str, tuple[int, ...]]] = dataclasses.field(default_factory=list)
     number_checks: list[NumberCheck] = dataclasses.field(default_factory=list)
     # Where the arrays are padded: each argument's dimensions, by its meta tensor's id, and those
     # that the op's padding rule says it works over.
@@ -51,7 +52,7 @@ class Effects:
     work_dims: Sequence[Dim] | None = None
 
     def next_random_state(self) -> tuple[Array, Array]:
-        return self.seed, self.offset + _OFFSET_PER_DRAW * self.draws
+        return self.seed, self.offset + OFFSET_PER_DRAW * self.draws
 
 
 @dataclasses.dataclass(frozen=True)

@@ -230,14 +230,15 @@ c10::Scalar read_scalar(const at::Tensor& tensor) {
 }
 
 void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::handle collective, bool is_reduction) {
-  refuse_in_capture("A collective", "Call it outside the captured step.");
   // Every rank's buffer must have one type, however its tensor lies in its storage.
   at::Tensor plain = source;
   upload_staged(source);
+  if (is_reduction) flush();  // So that no pending op still reads it.
   const auto is_buffer = [&] {
     std::lock_guard lock(tape.mutex);
     const Cell& cell = cell_of(source);
-    return cell.value && !cell.value->staged.defined() && cell.type == BufferType::of(source);
+    if (!cell.value || cell.value->staged.defined() || cell.type != BufferType::of(source)) return false;
+    return !is_reduction || (cell.value->cells == 1 && cell.value->readers == 0);
   };
   if (!source.is_contiguous() || !is_plain(source) || !covers_storage(source) || !is_buffer()) {
     plain = exact_copy(source);
@@ -247,6 +248,7 @@ void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::
   value->is_replicated = is_reduction && tape.has_gradients;
   launch_collective(*reading.value, value, collective);
   assign(result, value, BufferType::of(result));
+  if (is_reduction) assign(plain, value, BufferType::of(result));
 }
 
 void give_exact_buffer(const at::Tensor& whole) {

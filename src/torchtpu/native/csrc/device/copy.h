@@ -8,7 +8,8 @@ namespace torchtpu {
 at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool non_blocking);
 c10::Scalar read_scalar(const at::Tensor& tensor);
 
-// Fills the new, contiguous `result` by a collective of `source`.
+// Fills the new, contiguous `result` by a collective of `source`. A reduction takes the place of
+// `source`, and reuses its memory if nothing else holds that.
 void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::handle collective, bool is_reduction);
 
 // Gives the storage a buffer that it shares with no other, in the shape of this view of it.

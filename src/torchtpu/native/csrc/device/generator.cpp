@@ -85,7 +85,7 @@ const at::Generator& chosen_or_default(const std::optional<at::Generator>& chose
   return chosen && chosen->defined() ? *chosen : default_generator();
 }
 
-std::pair<uint64_t, uint64_t> reserve_draws(at::Generator generator, int draws) {
+std::pair<uint64_t, uint64_t> reserve_draws(at::Generator generator, int64_t draws) {
   TORCH_CHECK(generator.device().type() == kDeviceType, "Expected a 'tpu' device type for generator but found '",
               generator.device().type(), "'. Use torch.Generator('tpu'), or draw there and move the result.");
   std::lock_guard lock(generator.mutex());

@@ -163,6 +163,7 @@ void fail(Value& value, const FailurePtr& failure) {
 }
 
 PyRef obstacle_to(const Node& node) {
+  if (node.refusal) return node.refusal;
   for (const ValuePtr& input : node.inputs) {
     if (is_failed_for(*input, node.thread)) return input->failure->error;
   }

@@ -56,6 +56,8 @@ void pop() {
 void execute(const Segment& segment, Executable& executable) {
   RECORD_FUNCTION("torchtpu::launch", c10::ArrayRef<const c10::IValue>{});
   CollectorPause pause;
+  std::optional<PythonScope> hidden_from_dynamo;
+  if (segment.has_collectives) hidden_from_dynamo.emplace();
   check_room_for(executable.working_bytes);
   py::list arguments;
   for (const Value* input : segment.inputs) arguments.append(handle(input->buffer));
@@ -131,6 +133,9 @@ void launch_first(const Segment& segment, Choice* choice, PyRef error = nullptr)
     }
   }
   if (nodes.size() == 1) return abandon(*nodes[0], add_failure(error, *nodes[0]));
+  for (Node* node : nodes) {
+    if (node->plan->has_collectives) node->refusal = error;
+  }
   unqueue();
   split_due_segment();
 }
@@ -172,6 +177,7 @@ bool take_due_segment(const Nodes& nodes) {
   }
   const uint64_t version = tape.version();
   const Segment segment(nodes, !queue.empty());
+  if (segment.has_collectives && !queue.empty()) return false;  // Other ranks' hosts wait for it.
   ChoicePtr choice;
   PyRef error;
   try {
@@ -248,7 +254,7 @@ void flush_and_report() {
 void flush_when_backward_ends() {
   thread_local int latest_pass = -1;
   const int pass = torch::autograd::get_current_graph_task_id();
-  if (pass == -1 || std::exchange(latest_pass, pass) == pass) return;
+  if (pass == -1 || settings.is_spmd || std::exchange(latest_pass, pass) == pass) return;
   torch::autograd::Engine::get_default_engine().queue_callback(flush_and_report);
 }
 

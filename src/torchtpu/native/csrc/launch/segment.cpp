@@ -18,6 +18,7 @@ Segment::Segment(c10::ArrayRef<Node*> segment_nodes, bool is_behind_queue) : nod
   for (const Node* node : nodes) {
     key.push_back(node->plan->digest);
     has_checks |= node->plan->has_checks;
+    has_collectives |= node->plan->has_collectives;
     for (const ValuePtr& input : node->inputs) {
       if (input->segment != serial) {
         inputs.push_back(input.get());
@@ -39,6 +40,7 @@ Segment::Segment(c10::ArrayRef<Node*> segment_nodes, bool is_behind_queue) : nod
   for (const Value* value : produced) {
     if (is_held_outside(*value)) live.push_back(value->slot);
   }
+  if (has_collectives && live.empty() && !produced.empty()) live.push_back(0);  // Other ranks wait for it.
   if (nodes.size() == 1 && !live.empty()) {  // One program for an op, whichever results are kept.
     live.resize(produced.size());
     std::iota(live.begin(), live.end(), 0);

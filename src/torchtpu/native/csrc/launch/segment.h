@@ -21,7 +21,7 @@ struct Segment {
   c10::SmallVector<Value*, 8> inputs, produced;
   // Slots that outlive the segment, and inputs that it overwrites and nothing else holds.
   c10::SmallVector<int, 8> live, donatable;
-  bool has_checks = false;
+  bool has_checks = false, has_collectives = false;
   // The program's structure, followed by `live` and `donatable`.
   Key key;
 };

@@ -59,7 +59,8 @@ void Plan::parse_record(py::handle plan) {
   has_checks = py::len(step.attr("checks")) > 0;
   guards_writes = field<bool>(step, "guards_writes");
   runs_alone = field<bool>(step, "runs_alone");
-  draws = field<int>(step, "draws");
+  has_collectives = py::len(step.attr("collectives")) > 0;
+  draws = field<int64_t>(step, "draws");
   inputs = field<std::vector<int>>(plan, "inputs");
   for (py::handle number : plan.attr("numbers")) {
     numbers.push_back({field<c10::ScalarType>(number, "packed_as"), field<double>(number, "lowest"),

@@ -54,8 +54,8 @@ struct Plan {
   // The rest is of a Record.
   PyRef step;
   int64_t digest = 0;
-  bool has_checks = false, guards_writes = false, runs_alone = false;
-  int draws = 0;
+  bool has_checks = false, guards_writes = false, runs_alone = false, has_collectives = false;
+  int64_t draws = 0;
   std::vector<int> inputs;
   std::vector<Number> numbers;
   // Set when some values of the numbers are refused. It takes them all, and raises.

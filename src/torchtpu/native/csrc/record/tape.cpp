@@ -56,8 +56,8 @@ bool Tape::finish_node() {
   node.follows_backward = std::exchange(in_backward_, in_backward) && !in_backward;
   if (in_backward) has_gradients = has_uncounted_backward_ = true;
   else count_finished_backward();
-  node.in_graph = in_graph;
-  if (in_graph && !node.plan->runs_alone) return false;
+  node.in_graph = in_graph || settings.is_spmd;
+  if (node.in_graph && !node.plan->runs_alone) return false;
   // Fusion changes rounding, and ranks that diverge fuse differently.
   const bool must_round_alike = node.is_replicated && !in_backward;
   const bool runs_alone = settings.mode != Mode::Fused || node.plan->runs_alone || must_round_alike;

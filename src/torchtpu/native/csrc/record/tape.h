@@ -19,6 +19,8 @@ struct Settings {
   std::atomic<Padding> padding = Padding::Seek;
   std::atomic<bool> computes_known = true;
   std::atomic<bool> isolates_optimizer_steps = false;
+  // Within a function that every rank runs alike. Its ops, on any thread, become one program.
+  std::atomic<bool> is_spmd = false;
 };
 inline Settings settings;
 
@@ -65,6 +67,8 @@ struct Node {
   Scalars scalars;
   uint64_t context = 0;
   bool follows_backward = false, is_replicated = false, in_graph = false;
+  // Why its collectives could not be launched. Its peers would not follow it in a second attempt.
+  PyRef refusal;
 };
 
 using Nodes = c10::SmallVector<Node*, 1>;

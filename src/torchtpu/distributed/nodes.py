@@ -1,0 +1,63 @@
+"""A collective as an op, which becomes part of the same program as the ops around it."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import torch
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from torchtpu.distributed.exchanges import Groups
+from torchtpu.distributed.launches import Ranks
+from torchtpu.distributed.payloads import Payload
+from torchtpu.native import core
+from torchtpu.ops.kit import context
+from torchtpu.ops.kit.table import lowering
+
+_library = torch.library.Library("torchtpu", "FRAGMENT")
+_library.define(
+    "collective(Tensor x, int[] result_shape, str kind, str option, int[] ranks) -> Tensor"
+)
+_library.impl("collective", torch.library.fallthrough_kernel, "Autograd")
+core().claim("torchtpu", ["collective"])
+OP = torch.ops.torchtpu.collective.default
+
+PRIMITIVE = Primitive("collective")
+PRIMITIVE.def_abstract_eval(
+    lambda x, *, payload, ranks: jax.core.ShapedArray(payload.result_shape, x.dtype)
+)
+
+_layout: contextvars.ContextVar[Mapping[Ranks, Groups]] = contextvars.ContextVar("layout")
+
+
+@contextlib.contextmanager
+def laid_out(layout: Mapping[Ranks, Groups]) -> Iterator[None]:
+    """While lowering: for each group that this rank names, every replica's counterpart of it."""
+    token = _layout.set(layout)
+    try:
+        yield
+    finally:
+        _layout.reset(token)
+
+
+@lowering(OP, use_meta=False)
+def _collective(
+    x: Array, result_shape: Sequence[int], kind: str, option: str, ranks: Sequence[int]
+) -> Array:
+    chosen = int(option) if option.isdecimal() else option
+    payload = Payload(kind, chosen, x.dtype, x.shape, (*result_shape,))
+    context.effects().collectives.append((str(payload), (*ranks,)))
+    return PRIMITIVE.bind(x, payload=payload, ranks=(*ranks,))
+
+
+def _lower(lowering_context: Any, x: Any, *, payload: Payload, ranks: Ranks) -> Any:
+    """Outside a job, as in an estimate, the program's replicas are just this group."""
+    groups = _layout.get({}).get(ranks) or ((*range(len(ranks)),),)
+    return mlir.lower_fun(lambda x: [payload.apply(x, groups)])(lowering_context, x)
+
+
+mlir.register_lowering(PRIMITIVE, _lower)
