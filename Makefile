@@ -3,7 +3,7 @@ NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel demo test test-compiled test-emulated test-versions lint fuzz sweep sweep-tpu sweep-padded sweep-values sweep-models bench bench-distributed bench-experts bench-kernels bench-shapes bench-start
+.PHONY: install wheel demo test test-compiled test-emulated test-versions lint fuzz sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-shapes bench-start
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -82,6 +82,13 @@ sweep-models: install
 	$(BIN)/python -m sweeps.common_tests
 	$(BIN)/python -m sweeps.models.report
 
+# torchtitan needs a newer torch, and an older tokenizers.
+sweep-titan:
+	$(PYTHON) -m venv build/titan
+	build/titan/bin/pip install torch==2.14.1 torchtitan==0.3.0 triton "tokenizers<1" --editable .
+	build/titan/bin/torchtpu build >/dev/null
+	build/titan/bin/python -m sweeps.titan
+
 bench: install
 	$(BIN)/python -m benchmarks
 
@@ -93,6 +100,9 @@ bench-experts: install
 
 bench-kernels: install
 	$(BIN)/python -m benchmarks.kernels
+
+bench-pod: install
+	$(BIN)/python -m benchmarks.pod
 
 bench-shapes: install
 	$(BIN)/python -m benchmarks.shapes

@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import torchtpu  # noqa: F401
 from benchmarks import models, report
+from torchtpu.distributed.lockstep import Lockstep
 
 _DEVICES = ("tpu", "cpu")
 _WARM_UP_STEPS, _ROUNDS, _STEPS_PER_ROUND = 6, 8, 5
@@ -28,7 +30,7 @@ def all_reduce(device):
     return step
 
 
-def training(device, parallelize):
+def training(device, parallelize, wrap=lambda step: step):
     torch.manual_seed(0)
     model = parallelize(models.transformer(64, 4).to(device), device)
     optimizer = torch.optim.Adam(model.parameters())
@@ -40,9 +42,10 @@ def training(device, parallelize):
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return loss.detach()
 
-    return step
+    run = wrap(step) if device == "tpu" else step
+    return lambda: run().item()
 
 
 def replicated(model, _):
@@ -72,22 +75,64 @@ def compare(make_step):
     return *map(statistics.median, times), torch.tpu.stats().compiles
 
 
-def row(what, repeats, limit):
+def row(what, repeats, limit=None):
     """Each repeat has our figure and the baseline's."""
     ratios = [ours / theirs for ours, theirs in repeats]
-    print(report.verdict(what, statistics.median(ratios), highest=limit))
+    if limit and not (dist.is_initialized() and dist.get_rank()):
+        print(report.verdict(what, statistics.median(ratios), highest=limit))
     return [what, *map(report.with_spread, (*zip(*repeats, strict=True), ratios))]
+
+
+def launches_in(step):
+    """Of XLA programs. The statistics count a header and what follows it as one."""
+    for _ in range(_WARM_UP_STEPS):
+        step()
+    torch.tpu.reset_stats()
+    with mock.patch.object(
+        Lockstep, "compare", autospec=True, side_effect=Lockstep.compare
+    ) as headers:
+        step()
+    return torch.tpu.stats().launches + headers.call_count
 
 
 def speed_rows():
     for what, make_step, limit in [
         ("64 MiB all-reduce", all_reduce, 2),
-        ("DDP step", lambda device: training(device, replicated), 1.25),
-        ("FSDP2 step", lambda device: training(device, sharded), 1.25),
+        ("DDP step, Fused", lambda device: training(device, replicated), 1.25),
+        ("DDP step, captured", lambda device: training(device, replicated, torch.tpu.capture), 0.8),
+        ("FSDP2 step, Fused", lambda device: training(device, sharded), 1.25),
+        ("FSDP2 step, captured", lambda device: training(device, sharded, torch.tpu.capture), 0.6),
     ]:
         repeats = [compare(make_step) for _ in range(report.REPEATS)]
         assert not any(compiles for *_, compiles in repeats), f"a steady {what} compiled"
         yield row(f"{what}, ms, 2 ranks, against gloo", [each[:2] for each in repeats], limit)
+    for what, parallelize in (("DDP", replicated), ("FSDP2", sharded)):
+        captured, fused = (
+            launches_in(training("tpu", parallelize, *wrap)) for wrap in ([torch.tpu.capture], [])
+        )
+        if dist.get_rank() == 0:
+            print(report.verdict(f"Launches in a captured {what} step", captured, highest=3))
+        yield row(f"Launches in a {what} step, captured against Fused", [(captured, fused)])
+
+
+def eager_costs():
+    """For each repeat, rank 0's CPU time to compile an all-reduce, and to launch one, in ms.
+
+    The ranks share two cores, so the clock would measure the others' work too.
+    """
+    for repeat in range(report.REPEATS):
+        compiles, launches = [], []
+        for length in range(1024 + 5 * repeat, 1029 + 5 * repeat):
+            x = torch.ones(length).to("tpu")
+            for times, clock in [
+                (compiles, time.process_time),
+                *[(launches, time.thread_time)] * 8,
+            ]:
+                start = clock()
+                dist.all_reduce(x)
+                times.append(1e3 * (clock() - start))
+                torch.tpu.synchronize()
+        yield statistics.median(compiles), statistics.median(launches)
 
 
 def memory_rows():
@@ -114,13 +159,20 @@ def work(rank, size, folder, rows):
     dist.destroy_process_group()
 
 
+def results_of(size, measure):
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(work, (size, folder, measure), size)
+        return torch.load(f"{folder}/rows-{size}")
+
+
 def main():
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")  # One thread, as in torchrun.
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        for size, measure in ((2, speed_rows), (4, memory_rows)):
-            torch.multiprocessing.spawn(work, (size, folder, measure), size)
-            rows += torch.load(f"{folder}/rows-{size}")
+    rows = [*results_of(2, speed_rows), *results_of(4, memory_rows)]
+    os.environ["TORCH_TPU_CACHE_MAX_MB"] = "0"  # So that rank 0 compiles, and does not load.
+    costs = [results_of(size, eager_costs) for size in (8, 2)]
+    for position, what in enumerate(("Compiling", "Launching")):
+        repeats = [(many[position], few[position]) for many, few in zip(*costs, strict=True)]
+        rows.append(row(f"{what} an eager all-reduce, CPU ms, 8 ranks against 2", repeats, 1.25))
     table = report.table(["", "`tpu`", "Baseline", "Ratio"], rows)
     page = Path(__file__).parent.parent / "docs" / "distributed.md"
     report.fill(

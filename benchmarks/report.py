@@ -151,10 +151,10 @@ def plot(steps, path):
     figure.savefig(path, dpi=90)
 
 
-def fill(page, measured):
+def fill(page, measured, marks=_MARKS):
     """Replace the page's measured block."""
-    before, rest = page.read_text().split(_MARKS[0])
-    page.write_text(before + _MARKS[0] + measured + _MARKS[1] + rest.split(_MARKS[1])[1])
+    before, rest = page.read_text().split(marks[0])
+    page.write_text(before + marks[0] + measured + marks[1] + rest.split(marks[1])[1])
     print(measured)
 
 

@@ -1,0 +1,1 @@
+"""torchtitan's own trainer on several ranks, against one rank."""
