@@ -155,7 +155,9 @@ def outcome(run):
         raise RuntimeError(f"It resumed with {resumed}, after {losses}.")
     programs = []
     for rank in range(run.ranks):
-        *_, before, last = map(json.loads, re.findall(rf"statistics {rank} (\{{.*\}})", log))
+        counts = [*map(json.loads, re.findall(rf"statistics {rank} (\{{.*?\}}\}})", log))]
+        before, last = counts[-2:]
+        assert len(counts) == _STEPS
         if last["on_host"]:
             raise RuntimeError(f"These ran on the host: {last['on_host']}.")
         programs.append(last["programs"] - before["programs"])
@@ -189,4 +191,5 @@ def main(*names):
     return has_failed
 
 
-sys.exit(main(*sys.argv[1:]))
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from torchtpu.graph.interpreter import is_view
 from torchtpu.native import core
@@ -45,6 +46,8 @@ class PaddedGraph:
         self._symbols = Symbols(inputs, _tensors_of(*module.graph.nodes))
         self._op_by_op, self._shapes_of_ops = self._stating_bounds(module)
         self._exact = exact
+        sizes = (n for tensor in _tensors_of(*module.graph.nodes) for n in tensor.shape)
+        self._has_sizes_from_values = bool(free_unbacked_symbols([*sizes]))
         self._calls: collections.Counter[Shape] = collections.Counter()
         self._evaluated: Lru[tuple[Shape, Shape], tuple[Sizes, list[Statement]]] = Lru(1024)
 
@@ -92,7 +95,7 @@ class PaddedGraph:
         return sizes, [sizes.statement(shapes) for shapes in self._shapes_of_ops]
 
     def _are_usual(self, values: Shape) -> bool:
-        if policy.setting() is policy.Setting.ALWAYS:
+        if policy.setting() is policy.Setting.ALWAYS or self._has_sizes_from_values:
             return False
         if len(self._calls) > _MOST_SIZES_COUNTED:
             self._calls.clear()

@@ -88,6 +88,8 @@ class Group:
         self._batch: list[_Transfer] | None = None
         self._last: Launched = None
         self._is_default = False
+        # For each type of row, how many an uneven all-to-all last had room for.
+        self._rooms: dict[str, int] = {}
 
     def set_timeout(self, seconds: float) -> None:
         self._timeout = teams.timeouts[self.ranks] = seconds
@@ -179,20 +181,27 @@ class Group:
                 received = [rows * math.prod(output.shape[1:]) for rows in received]
                 x, sent = x.flatten(), [rows * math.prod(x.shape[1:]) for rows in sent]
             with _outside_spmd():
-                return self._deliver([output], [self._exchanged(x, sent, received)])
+                spread = self._exchanged(x, sent, received)
+                return self._deliver([output], [uneven.closed_up(spread, received)])
         _check_sizes("all_to_all_single", output, x, 1)
         return self._deliver([output], [self._run("all_to_all", x, x.shape, "all_to_all")])
 
     def all_to_all(self, outputs: Tensors, inputs: Tensors) -> Launched:
         self._check_parts("all_to_all", outputs, inputs[0])
         self._check_parts("all_to_all", inputs, outputs[0])
-        sent, received = ([x.numel() for x in parts] for parts in (inputs, outputs))
-        flat = torch.cat([x.flatten() for x in inputs])
-        self.all_to_all_single(result := flat.new_empty(sum(received)), flat, received, sent)
-        return self._deliver(outputs, result.split(received))
+        targets = outputs
+        if not all(x.dim() and x.shape[1:] == inputs[0].shape[1:] for x in (*inputs, *outputs)):
+            inputs, targets = ([x.flatten() for x in parts] for parts in (inputs, outputs))
+        sent, received = [*map(len, inputs)], [*map(len, targets)]
+        if len({*sent, *received}) == 1 and _is_in_program():
+            x = torch.stack([*inputs])
+            return self._deliver(outputs, self._run("all_to_all", x, x.shape, "all_to_all"))
+        with _outside_spmd():
+            parts = self._exchanged(uneven.joined(inputs), sent, received).chunk(self.size)
+            return self._deliver(outputs, [x[:n] for x, n in zip(parts, received, strict=True)])
 
     def _exchanged(self, x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """The host waits to learn the largest part, since no rank knows the others' sizes."""
+        """Each rank's rows, with equal room. The host waits to learn the largest part."""
         if self.size == 1:
             require(sent == received, f"all_to_all cannot send {sent} rows, and get {received}.")
             return x.clone()
@@ -203,14 +212,13 @@ class Group:
         headers = channel.compare(title, self._timeout, *numbers)
         if sum(header.second for header in headers):
             sizes = torch.tensor([sent, received], device="cpu") * math.prod(x.shape[1:])
-            raise uneven.disagreement(
-                self._gathered("all_gather", sizes.to("tpu")).cpu(), self.ranks
-            )
-
-        def swap(packed: Tensor) -> Tensor:
-            return self._run("all_to_all", packed, packed.shape, "all_to_all", ranks=self.ranks)
-
-        return uneven.exchange(x, sent, received, headers, swap)
+            table = self._gathered("all_gather", sizes.to("tpu")).cpu()
+            raise uneven.disagreement(table, self.ranks)
+        largest = max(header.first for header in headers)
+        room = self._rooms[row] = uneven.room_for(largest, self._rooms.get(row, 1))
+        uneven.announce(sent, received, room)
+        spread = uneven.spread(x, sent, room)
+        return self._run("all_to_all", spread, spread.shape, "all_to_all")
 
     def send(self, x: Tensor, peer: int, tag: int) -> Launched:
         return self._submit(_Transfer(self.rank, peer, x, True, tag))

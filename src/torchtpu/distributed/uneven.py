@@ -1,16 +1,19 @@
 """An all-to-all whose parts differ in size. Each is padded to a bucket that holds the largest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from torchtpu.distributed.lockstep import Header
+from torchtpu.native import core
 from torchtpu.runtime.digest import digest
 from torchtpu.shapes import policy, repadding
 from torchtpu.shapes.buckets import bucket
+
+# The room stays as it was while the largest part fills this share, to reuse its programs.
+_LEAST_FILLED = 1 / 4
 
 
 def checksum(rank: int, sent: Sequence[int], received: Sequence[int]) -> int:
@@ -30,27 +33,51 @@ def disagreement(table: Tensor, ranks: Sequence[int]) -> Exception:
     )
 
 
-def exchange(
-    x: Tensor,
-    sent: Sequence[int],
-    received: Sequence[int],
-    headers: Sequence[Header],
-    swap: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """The sizes count rows, and each header's first number is that rank's largest."""
-    room = bucket(max(header.first for header in headers))
+def room_for(largest: int, previous: int) -> int:
+    return previous if _LEAST_FILLED * previous <= largest <= previous else bucket(largest)
+
+
+def announce(sent: Sequence[int], received: Sequence[int], room: int) -> None:
+    """The code that follows has these sizes, which are new in each step."""
+    if len({*sent, *received}) == 1:
+        return
+    for size in (*sent, *received):
+        policy.announce(size, room)
+    policy.announce(sum(received), bucket(sum(received)))
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Parts that were split from one tensor need no copy."""
+    first, *others = filled = [part for part in parts if part.numel()] or parts[:1]
+    starts = first.storage_offset() + np.cumsum([part.numel() for part in filled])
+    is_run = all(
+        part.untyped_storage() is first.untyped_storage() and part.storage_offset() == start
+        for part, start in zip(others, starts, strict=False)
+    )
+    if not (is_run and all(part.is_contiguous() for part in filled)):
+        return torch.cat([*parts])
+    return first.as_strided([int(starts[-1]) - first.storage_offset()], [1]).view(
+        sum(map(len, parts)), *first.shape[1:]
+    )
+
+
+def spread(x: Tensor, sizes: Sequence[int], room: int) -> Tensor:
+    """Each part at the start of `room` rows. The rows after it repeat others, and are not read."""
     if len(x) == 0:
-        packed = x.new_zeros(len(sent) * room, *x.shape[1:])
-    else:
-        # Rows beyond a part's end repeat others, and are never read.
-        starts = np.cumsum([0, *sent[:-1]])
-        rows = np.minimum(starts[:, None] + np.arange(room), len(x) - 1).reshape(-1)
-        packed = _in_bucket(x).index_select(0, torch.from_numpy(rows).int().to("tpu"))
-    wanted = np.flatnonzero(np.arange(room) < np.array(received)[:, None])
-    return swap(packed).index_select(0, _in_bucket(torch.from_numpy(wanted).int().to("tpu")))
+        return x.new_zeros(len(sizes) * room, *x.shape[1:])
+    starts = np.cumsum([0, *sizes[:-1]])
+    rows = np.minimum(starts[:, None] + np.arange(room), len(x) - 1).reshape(-1)
+    if core().is_upload(x):
+        _pad(x)
+    return x.index_select(0, torch.from_numpy(rows).int().to("tpu"))
 
 
-def _in_bucket(x: Tensor) -> Tensor:
+def closed_up(spread: Tensor, sizes: Sequence[int]) -> Tensor:
+    rows = np.flatnonzero(np.arange(len(spread) // len(sizes)) < np.array(sizes)[:, None])
+    _pad(indices := torch.from_numpy(rows).int().to("tpu"))
+    return spread.index_select(0, indices)
+
+
+def _pad(x: Tensor) -> None:
     if len(x) and policy.setting() is not policy.Setting.OFF:
         repadding.repad(x, {0: bucket(len(x))}, keeps_padding=True)
-    return x

@@ -62,11 +62,18 @@ def equal(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 @lowering(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: Array, output_size: int) -> Array:
-    is_fine = (repeats >= 0).all() & (repeats.sum() == output_size)
+    (dim,) = context.work_dims([output_size])
+    is_fine = (repeats >= 0).all() & (repeats.sum() == extents.size_of(dim))
     message = "repeats can not be negative, and must add up to output_size"
     context.check(is_fine, message, RuntimeError)
     ends = lax.cumsum(cast(repeats, index_dtype(max(output_size, repeats.size))))
     return jnp.minimum(_owners(ends, output_size), repeats.size - 1)
+
+
+@padding_rule(aten.repeat_interleave.Tensor)
+def _pad_repeats(form: Form, repeats: torch.Tensor, output_size: int) -> None:
+    form.sizes["n"], form.results, form.work_dims = output_size, ["n"], "n"
+    form.replaced["output_size"] = lambda layouts: extents.length_of(layouts["n"])
 
 
 @precondition(aten.repeat_interleave.Tensor)

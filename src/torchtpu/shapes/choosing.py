@@ -33,6 +33,8 @@ class FreeSize(NamedTuple):
     # The shape of an argument that has the size, and its dimension if that is known.
     shape: Shape = ()
     dim: int | None = None
+    # Whether it may be the length of a vector or a matrix.
+    may_count_rows: bool = True
 
 
 # Gives the bound that the size should have, or 0.
@@ -113,7 +115,12 @@ def _window(argument: Argument, number: int, choose_bound: ChooseBound) -> Windo
         _slice(
             dim,
             axis,
-            FreeSize(("slice", number, at), axis.extent, shape=access.view.sizes),
+            FreeSize(
+                ("slice", number, at),
+                axis.extent,
+                shape=access.view.sizes,
+                may_count_rows=at == 0 and len(access.view.sizes) <= 2,
+            ),
             choose_bound,
         )
         for at, (dim, axis) in enumerate(zip(frame, access.box, strict=True))
@@ -135,7 +142,14 @@ def _split(
             remaining //= factor.count
             sizes = layouts.parts_of(factor, remaining, view.buffer_type.shape)
             free = (
-                FreeSize(("split", number, at, len(sizes), part), size, part == 0, view.sizes)
+                FreeSize(
+                    ("split", number, at, len(sizes), part),
+                    size,
+                    part == 0,
+                    view.sizes,
+                    None,
+                    False,
+                )
                 for part, size in enumerate(sizes)
             )
             dims = [extents.padded(part.size, choose_bound(part)) for part in free]
@@ -192,7 +206,14 @@ def _layouts_by_label(
             if argument.is_parameter and argument.is_written:
                 stay_exact.add(label)
             is_batch = (d == 0 and len(own) > 1) or (label in free and free[label].is_batch)
-            free[label] = FreeSize(("label", label), size, is_batch, argument.access.view.sizes, d)
+            free[label] = FreeSize(
+                ("label", label),
+                size,
+                is_batch,
+                argument.access.view.sizes,
+                d,
+                d == 0 and len(own) <= 2,
+            )
 
     chosen: dict[Label, Dim] = collections.defaultdict(tuple)
     for label, size in sizes.items():

@@ -70,6 +70,7 @@ class Place:
         has_batch = len(shape) > 1 and access.view.sizes[:1] == shape[:1]
         for axis, size in enumerate(() if access.is_blank else shape):
             free = FreeSize((number, len(shape), axis), size, is_batch=has_batch and axis == 0)
+            free = free._replace(may_count_rows=axis == 0 and len(shape) <= 2)
             bounds[axis] = bounds[axis] or self._learned(free, is_source, is_input)
         return bounds
 
@@ -94,6 +95,8 @@ class Place:
         return is_new and not access.bounds and not caller.owns(tensor)
 
     def _learned(self, free: FreeSize, is_source: bool, may_be_input: bool) -> int:
+        if free.may_count_rows and (announced := policy.announced_bound(free.size)):
+            return announced
         size, history = free.size, self._history(free.name)
         in_forward = _forward.bounds.get(size) or history.backward_bounds.get(size, 0)
         if self._caller.node and not in_forward:

@@ -9,9 +9,12 @@ import torch
 
 from torchtpu.native import core
 from torchtpu.native.protocol import Padding
+from torchtpu.runtime.lru import Lru
 
 # A batch has a few tensors, of a few dimensions each.
 _INPUT_SIZES_KEPT = 16
+# Sizes up to the first, and multiples of the second, are more likely a batch's or a layer's.
+_USUAL_BATCH, _USUAL_WIDTH = 16, 128
 
 
 class Setting(enum.Enum):
@@ -21,6 +24,7 @@ class Setting(enum.Enum):
 
 
 _setting = Setting.WHEN_SIZES_VARY
+_announced: Lru[int, int] = Lru(4096)
 _marks: dict[object, tuple[int, int]] = {}
 _input_sizes: collections.deque[int] = collections.deque(maxlen=_INPUT_SIZES_KEPT)
 
@@ -49,6 +53,16 @@ def note_mark(tensor: torch.Tensor, size: int, bound: int) -> None:
 def marked_bound(size: int) -> int:
     """That of the latest live mark on a dimension of this size, or 0."""
     return dict(list(_marks.values())).get(size, 0)
+
+
+def announce(size: int, bound: int) -> None:
+    """For a number of rows that is known to vary, so that no place has to learn that."""
+    if size > _USUAL_BATCH and size % _USUAL_WIDTH:
+        _announced.put(size, bound)
+
+
+def announced_bound(size: int) -> int:
+    return _announced.get(size) or 0
 
 
 def note_input_sizes(sizes: Iterable[int]) -> None:

@@ -270,3 +270,27 @@ def the_extremes_of_every_dtype(rank, size, folder):
         for op, combine in [(ReduceOp.MIN, torch.amin), (ReduceOp.MAX, torch.amax)]:
             dist.all_reduce(x := inputs[picks[rank]].to("tpu"), op)
             assert_same(x, combine(inputs[picks], 0), rtol=0, atol=0)
+
+
+@scenario("strict", "fused")
+def experts_compile_nothing_for_new_routing(rank, size, folder):
+    """With lists, and the ops that expert parallelism runs on what arrives."""
+
+    def count(step, source, destination):
+        return 70 + (5 * step * source + 11 * destination + step) % 50
+
+    def worked_on(rows, counts):
+        owners = torch.arange(size, device=rows.device)
+        owners = owners.repeat_interleave(counts.to(rows.device), output_size=len(rows))
+        return rows * owners[:, None] + torch.arange(len(rows), device=rows.device)[:, None]
+
+    for step in range(7):
+        torch.tpu.reset_stats()
+        sent = [count(step, rank, peer) for peer in range(size)]
+        received = [count(step, peer, rank) for peer in range(size)]
+        x = torch.full((sum(sent), 3), 1.0 + rank).to("tpu")
+        dist.all_to_all(parts := [blank(n, 3) for n in received], [*x.split(sent)])
+        counts = torch.tensor(received)
+        expected = torch.arange(1.0, size + 1).repeat_interleave(counts)[:, None].expand(-1, 3)
+        assert_same(worked_on(torch.cat(parts), counts), worked_on(expected, counts))
+        assert step < 4 or torch.tpu.stats().compiles + torch.tpu.stats().disk_hits == 0

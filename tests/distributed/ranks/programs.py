@@ -42,8 +42,8 @@ def launches():
 def steady(step, *inputs):
     """Its result once it is warm, and the text of each program that it then launches."""
     for _ in range(5):
-        step(*(x.clone() for x in inputs))
-    copies = [x.clone() for x in inputs]
+        step(*(x + 0 for x in inputs))
+    copies = [x + 0 for x in inputs]
     torch.tpu.synchronize()
     torch.tpu.reset_stats()
     with launches() as texts:
