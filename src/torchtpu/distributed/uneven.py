@@ -49,7 +49,7 @@ def announce(sent: Sequence[int], received: Sequence[int], room: int) -> None:
 def joined(parts: Sequence[Tensor]) -> Tensor:
     """Parts that were split from one tensor need no copy."""
     first, *others = filled = [part for part in parts if part.numel()] or parts[:1]
-    starts = first.storage_offset() + np.cumsum([part.numel() for part in filled])
+    starts = int(first.storage_offset()) + np.cumsum([part.numel() for part in filled])
     is_run = all(
         part.untyped_storage() is first.untyped_storage() and part.storage_offset() == start
         for part, start in zip(others, starts, strict=False)
