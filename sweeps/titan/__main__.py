@@ -67,8 +67,9 @@ RUNS = [
     Run("qwen3", 4, ("HSDP",)),
     Run("deepseek_v3", 2, ("expert",), compiles=True),
     Run("deepseek_v3", 4, ("expert",)),
-    Run("gpt_oss", 2, ("expert",)),
-    Run("gpt_oss", 4, ("pipeline", "expert")),
+    # Its experts give bfloat16, whatever they are given.
+    Run("gpt_oss", 2, ("expert",), dtype="bfloat16"),
+    Run("gpt_oss", 4, ("pipeline", "expert"), dtype="bfloat16"),
 ]
 
 
