@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -342,3 +343,16 @@ def test_an_old_upload_is_still_padded_with_no_program():
     first, *_ = (original.to("tpu") for _ in range(300))
     assert_same(marked(first), original)
     assert (bounds(first), torch.tpu.stats().launches) == ([0, 16], 0)
+
+
+@pytest.mark.parametrize("index", [np.s_[:, 1::2], np.s_[::2], np.s_[2::3, ::2], np.s_[1:-1:2, 4]])
+def test_a_write_with_steps_serves_its_bucket(index):
+    def run(rows):
+        x = torch.randn(rows, 7)
+        ours = marked(x, 0, 32)
+        for each in (ours, x):
+            each[index] += 2 * each[index]
+        assert_same(ours, x)
+
+    counts = [compiles_of(run, rows) for rows in (29, 24, 31, 22, 27, 26, 30, 25)]
+    assert counts[-2:] == [0, 0]

@@ -106,8 +106,8 @@ def _window(argument: Argument, number: int, choose_bound: ChooseBound) -> Windo
         raise Unsupported("a view is not a plain slice of its storage")
     if any(axis.length > _LONGEST_AXIS for axis in access.box):
         raise Unsupported("its storage is too large")
-    if argument.is_written and (access.view.is_expanded or any(a.step > 1 for a in access.box)):
-        raise Unsupported("it writes through a view that has gaps or repeats")
+    if argument.is_written and access.view.is_expanded:
+        raise Unsupported("it writes through a view that has repeats")
     pairs = zip(access.buffer.shape, argument.bounds, strict=True)
     axes = tuple(factor for size, bound in pairs for factor in extents.padded(size, bound))
     frame = layouts.regroup(axes, [axis.length for axis in access.box])

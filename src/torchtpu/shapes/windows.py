@@ -58,19 +58,25 @@ class Window(NamedTuple):
         return any(piece.split for piece in self.slices)
 
     def write(self, buffer: Array | None, starts: Sequence[Any], value: Array) -> Array:
-        """The new buffer. No slice may have a step or a split."""
+        """The new buffer. No slice may have a split."""
         lengths = [factor.length for factor in self.axes]
-        if not starts:
+        stepped = [axis for axis, piece in enumerate(self.slices) if piece.step > 1]
+        if not (starts or stepped):
             return value.reshape(lengths)
         framed = self._framed(jnp.zeros(lengths, value.dtype) if buffer is None else buffer)
         corner, shifts = self._corner(starts)
-        value = value.reshape([piece.span for piece in self.slices])
+        value = value.reshape([extents.length_of(piece.taken) for piece in self.slices])
+        if stepped:
+            gaps = [(0, 0, piece.step - 1) for piece in self.slices]
+            value = lax.pad(value, np.zeros((), value.dtype), gaps)
         is_written: Any = True
-        for axis, shift in shifts.items():
+        for axis in sorted({*shifts, *stepped}):
+            piece, shift = self.slices[axis], shifts.get(axis, 0)
             value = jnp.roll(value, shift, axis)
             index = along(lax.iota(np.int32, value.shape[axis]) - shift, axis, value.ndim)
-            is_written &= (index >= 0) & (index < extents.size_of(self.slices[axis].taken))
-        if shifts:
+            is_written &= (index >= 0) & (index < extents.size_of(piece.taken) * piece.step)
+            is_written &= piece.step == 1 or index % piece.step == 0
+        if shifts or stepped:
             value = jnp.where(is_written, value, self._region(framed, corner))
         framed = lax.dynamic_update_slice(framed, value, corner, allow_negative_indices=False)
         return extents.resized(framed, [piece.length for piece in self.slices]).reshape(lengths)
