@@ -12,6 +12,7 @@ from jax import Array, lax
 from torchtpu.distributed import exchanges
 from torchtpu.distributed.exchanges import Groups
 from torchtpu.ops.kit.numerics import is_exact, is_float
+from torchtpu.ops.kit.tpu_variants import by_platform
 
 _COMBINE: dict[str, Callable[..., Array]] = {
     "SUM": jnp.add,
@@ -22,6 +23,7 @@ _COMBINE: dict[str, Callable[..., Array]] = {
     "BOR": jnp.bitwise_or,
     "BXOR": jnp.bitwise_xor,
 }
+_FEWEST_BYTES_BY_HAND, _MOST_BYTES_BY_HAND = 2**14, 2**23
 _HIGHEST = np.iinfo(np.int32).max
 
 
@@ -54,12 +56,30 @@ def _all_reduce(x: Array, groups: Groups, option: str) -> Array:
     if option == "AVG":
         return _averaged(_all_reduce(x, groups, "SUM"), groups)
     if option == "SUM" and x.dtype != np.bool_:
-        return exchanges.all_reduce(x, groups)
+        return _summed(exchanges.all_reduce, _reduced_in_shares, x, groups)
     if option in ("MAX", "MIN") and x.dtype.itemsize <= 4 and x.dtype != np.uint32:
         return _extreme(x, groups, option == "MIN")
-    # Each rank reduces its share of the elements.
-    flat = jnp.pad(x.reshape(-1), (0, -x.size % len(groups[0])))
-    return _all_gather(_reduce_scatter(flat, groups, option), groups).reshape(-1)[: x.size]
+    return _reduced_in_shares(x, groups, option)
+
+
+def _summed(
+    own: Callable[..., Array], by_hand: Callable[..., Array], x: Array, groups: Groups
+) -> Array:
+    """At middling sizes, XLA's CPU client moves data three times as fast as it sums it."""
+    if not _FEWEST_BYTES_BY_HAND <= x.nbytes <= _MOST_BYTES_BY_HAND:
+        return own(x, groups)
+    return by_platform(lambda x: by_hand(x, groups, "SUM"), lambda x: own(x, groups), x)
+
+
+def _reduced_in_shares(x: Array, groups: Groups, option: str) -> Array:
+    rows = jnp.pad(x.reshape(-1), (0, -x.size % len(groups[0]))).reshape(len(groups[0]), -1)
+    shares = _all_gather(_reduced_rows(rows, groups, option), groups)
+    return shares.reshape(-1)[: x.size].reshape(x.shape)
+
+
+def _reduced_rows(x: Array, groups: Groups, option: str) -> Array:
+    rows = _all_to_all(x, groups)
+    return lax.fori_loop(1, len(rows), lambda i, y: _COMBINE[option](y, rows[i]), rows[0])
 
 
 def _extreme(x: Array, groups: Groups, is_least: bool) -> Array:
@@ -81,9 +101,8 @@ def _reduce_scatter(x: Array, groups: Groups, option: str) -> Array:
     if option == "AVG":
         return _averaged(_reduce_scatter(x, groups, "SUM"), groups)
     if option == "SUM" and x.dtype != np.bool_ and x.dtype.itemsize < 8:
-        return exchanges.summed_rows(x, groups)
-    rows = _all_to_all(x, groups)
-    return lax.fori_loop(1, len(rows), lambda i, y: _COMBINE[option](y, rows[i]), rows[0])
+        return _summed(exchanges.summed_rows, _reduced_rows, x, groups)
+    return _reduced_rows(x, groups, option)
 
 
 def _averaged(total: Array, groups: Groups) -> Array:

@@ -294,3 +294,11 @@ def experts_compile_nothing_for_new_routing(rank, size, folder):
         expected = torch.arange(1.0, size + 1).repeat_interleave(counts)[:, None].expand(-1, 3)
         assert_same(worked_on(torch.cat(parts), counts), worked_on(expected, counts))
         assert step < 4 or torch.tpu.stats().compiles + torch.tpu.stats().disk_hits == 0
+
+
+@scenario("strict")
+def sums_of_middling_size(rank, size, folder):
+    inputs = of_all(size, size, 2049)
+    dist.reduce_scatter_tensor(part := blank(2049), (x := inputs[rank].to("tpu")).flatten())
+    dist.all_reduce(odd := x[1:].flatten().clone())
+    assert_same([part, odd], [sum(inputs)[rank], sum(inputs)[1:].flatten()])
