@@ -1,13 +1,15 @@
 """Run by `torchrun`, given a folder: each way to use two ranks, against one process."""
 
+import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 import diffusers
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate.state import AcceleratorState, PartialState
+from accelerate.state import AcceleratorState
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
@@ -31,9 +33,8 @@ def assert_is_sharded(model):
     assert {shard.device.type for shard in shards} == {"tpu"}
 
 
-def train(model, folder, expected):
+def train(model, folder, expected, **options):
     AcceleratorState._reset_state()
-    options = {"accelerator_config": {"use_configured_state": True}}
     trainer = trainer_for(model, folder, per_device_train_batch_size=2, **options)
     assert losses_of(trainer) == pytest.approx(expected, rel=1e-3)
     assert trainer.model.device.type == "tpu"
@@ -48,6 +49,12 @@ def ddp(folder, losses):
 def fsdp2(folder, losses):
     model = reloaded(language_model(), folder, distributed_config=DistributedConfig(fsdp_size=2))
     assert isinstance(train(model, folder, losses), FSDPModule)
+
+
+def accelerates_fsdp2(folder, losses):
+    with mock.patch.dict(os.environ):
+        wrapped = train(language_model(), folder, losses, fsdp=True, fsdp_config={"version": 2})
+    assert isinstance(wrapped, FSDPModule)
 
 
 def tensor_parallel(folder, kind):
@@ -71,11 +78,10 @@ def sharded_denoiser(folder, name):
 
 
 def main(folder, *losses):
-    dist.init_process_group("cpu:gloo,tpu:tpu_dist")
-    PartialState(cpu=True)
     jobs = {
         "ddp": (ddp, [*map(float, losses)]),
         "fsdp2": (fsdp2, [*map(float, losses)]),
+        "accelerates_fsdp2": (accelerates_fsdp2, [*map(float, losses)]),
         **{kind: (tensor_parallel, kind) for kind in ("qwen3", "qwen3_moe")},
         **{name: (sharded_denoiser, name) for name in ("qwen_image", "minimax_h3")},
     }

@@ -1,15 +1,12 @@
-import lightning
 import peft
 import pytest
 import torch
 import trl
 from accelerate import Accelerator
 from datasets import Dataset
-from lightning.pytorch.accelerators import CPUAccelerator
-from lightning.pytorch.strategies import SingleDeviceStrategy
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import AutoTokenizer
 
-from tests.helpers import assert_same, on_both
+from tests.helpers import assert_same
 from tests.libraries.tiny import language_model, losses_of, sequences, trainer_for
 
 
@@ -33,20 +30,13 @@ def test_the_trainer_compiles_although_it_asks_for_inductor(tmp_path):
     assert losses_of(trainer) == pytest.approx(expected, rel=1e-3)
 
 
-class SeedEachStep(TrainerCallback):
-    """The Trainer's checkpoints leave out the generator of a device that it does not know."""
-
-    def on_step_begin(self, args, state, control, **_):
-        torch.tpu.manual_seed(args.seed + state.global_step)
-
-
-@pytest.mark.parametrize(("dropout", "callbacks"), [(0.0, []), (0.3, [SeedEachStep])])
-def test_a_run_resumes_to_the_same_losses(dropout, callbacks, tmp_path):
+@pytest.mark.parametrize("has_adapters", [False, True])
+def test_a_run_with_dropout_resumes_to_the_same_losses(has_adapters, tmp_path):
     def run(**options):
-        model = language_model(attention_dropout=dropout)
+        model = language_model(attention_dropout=0.3)
+        if has_adapters:
+            model = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=["v_proj"]))
         trainer = trainer_for(model, tmp_path, save_strategy="steps", save_steps=2)
-        for callback in callbacks:
-            trainer.add_callback(callback)
         return losses_of(trainer, **options)
 
     assert run() == run(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
@@ -63,9 +53,11 @@ def test_lora_trains_saves_and_merges(tmp_path):
     assert losses == pytest.approx(expected, rel=1e-3)
     model.save_pretrained(tmp_path)
     base = language_model().to("tpu")
-    merged = peft.PeftModel.from_pretrained(base, tmp_path, torch_device="cpu").merge_and_unload()
+    merged = peft.PeftModel.from_pretrained(base, tmp_path).merge_and_unload()
     ids = sequences(4)
     assert_same(merged(ids.to("tpu")).logits, reference(ids).logits, rtol=1e-2, atol=1e-2)
+    on_the_cpu = peft.PeftModel.from_pretrained(language_model(), tmp_path)
+    assert_same(on_the_cpu(ids).logits, reference(ids).logits, rtol=1e-2, atol=1e-2)
 
 
 def test_accelerate_accumulates_in_bfloat16_and_restores_its_state(tmp_path):
@@ -105,32 +97,3 @@ def test_trl_fine_tunes_as_on_the_cpu(tmp_path):
 
     expected, _ = run(use_cpu=True)
     assert run() == (pytest.approx(expected, rel=1e-3), "tpu")
-
-
-class _Regression(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.Linear(4, 4)
-
-    def training_step(self, x):
-        self.trained_on = x.device.type
-        return (self.layer(x) - x).square().mean()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
-
-
-class _TpuAccelerator(CPUAccelerator):
-    def setup_device(self, device):
-        torch.tpu.set_device(device)
-
-
-def test_lightning_trains_with_a_single_device_strategy():
-    original, model = on_both(_Regression())
-    loader = torch.utils.data.DataLoader(torch.randn(16, 4), 4)
-    options = {"max_epochs": 1, "barebones": True}
-    lightning.Trainer(accelerator="cpu", **options).fit(original, loader)
-    strategy = SingleDeviceStrategy("tpu", _TpuAccelerator())
-    lightning.Trainer(strategy=strategy, **options).fit(model, loader)
-    assert model.trained_on == "tpu"
-    assert_same(model.state_dict(), original.state_dict())

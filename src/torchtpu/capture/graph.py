@@ -11,7 +11,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpu.capture.optimizers import settings_of
 from torchtpu.eager import optimizer_steps, startup
-from torchtpu.integrations.transformers import aware_of_capture
 from torchtpu.native import core
 from torchtpu.native.protocol import Replay
 
@@ -31,7 +30,6 @@ class Graph:
             raise RuntimeError("This graph is already captured. Call reset(), or make a new one.")
         core().begin_capture(False)
         self._capturing = contextlib.ExitStack()
-        self._capturing.enter_context(aware_of_capture())
         self._capturing.enter_context(optimizer_steps.captured(self._before_optimizer))
 
     def capture_end(self) -> None:

@@ -16,7 +16,6 @@ from torchtpu.capture.guards import Before, Guards, is_plain_tensor, is_same
 from torchtpu.capture.optimizers import Tracer
 from torchtpu.capture.reachable import Reachable
 from torchtpu.capture.tallies import Tallies
-from torchtpu.integrations.transformers import aware_of_capture
 from torchtpu.native import core
 
 Numbers = list[tuple[int, float]]
@@ -53,7 +52,6 @@ class Recording:
         try:
             with (
                 _without_new_cycles(),
-                aware_of_capture(),
                 knowledge.tallies.watching(found),
                 tracer.following(found.optimizers, found.schedulers),
             ):

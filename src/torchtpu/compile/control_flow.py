@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 
 from torchtpu import device
 from torchtpu.compile import numbers
+from torchtpu.device.random import at_offset
 from torchtpu.graph.interpreter import Interpreter, NeedsValues
 from torchtpu.native import core
 from torchtpu.ops.kit import context
@@ -151,8 +152,6 @@ def _run_with_state(state: torch.Tensor, op: Graph, *args: Any, **kwargs: Any) -
 def _run_for_shard(start: int, end: int, op: Graph, *args: Any, **kwargs: Any) -> Any:
     interpreter = _tracing()
     if interpreter is None:
-        from torchtpu.integrations.dtensor_random import at_offset  # Imports DTensor.
-
         with at_offset(device.default_generators[0], start, end):
             return op(*args, **kwargs)
     effects, draws = interpreter.effects, interpreter.effects.draws

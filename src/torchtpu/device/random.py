@@ -1,5 +1,8 @@
 """Seeds and the state of the default generator. None of this starts the runtime."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 
 from torchtpu.device.selection import Device, check_device
@@ -42,3 +45,14 @@ def get_rng_state_all() -> list[torch.Tensor]:
 def set_rng_state_all(new_states: list[torch.Tensor]) -> None:
     for index, state in enumerate(new_states):
         set_rng_state(state, index)
+
+
+@contextlib.contextmanager
+def at_offset(generator: torch.Generator, start: int, end: int) -> Iterator[None]:
+    """Both count from the generator's present offset."""
+    offset = generator.get_offset()
+    generator.set_offset(offset + start)
+    try:
+        yield
+    finally:
+        generator.set_offset(offset + end)

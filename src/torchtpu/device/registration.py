@@ -5,7 +5,7 @@ import threading
 
 import torch
 
-from torchtpu.device import capturing, modes, second_order, shapes, storage
+from torchtpu.device import capturing, modes, second_order, shapes
 from torchtpu.native import core
 from torchtpu.native.protocol import EarlyHooks
 from torchtpu.runtime import environment, platform
@@ -41,7 +41,6 @@ def register() -> None:
     core().register_graph()
     torch._register_device_module(_NAME, sys.modules["torchtpu.device"])
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
-    storage.install()
     second_order.install()
     _default_autocast_to_bfloat16()
     modes.set_eager_mode(mode, check_finite=check_finite)

@@ -3,8 +3,6 @@
 For any device but CUDA, PyTorch does this by copying the generator's state through tensors.
 """
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +10,8 @@ from torch._prims import rng_prims
 from torch.distributed._functional_collectives import _are_we_tracing
 from torch.distributed.tensor._random import OffsetBasedRNGTracker
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchtpu.device.random import at_offset, default_generator
 
 _general = OffsetBasedRNGTracker._distribute_region
 
@@ -25,24 +25,13 @@ class _AtOffset(TorchDispatchMode):
         return rng_prims.run_dtensor_rng_op(*self._offsets, op, *args, **(kwargs or {}))
 
 
-@contextlib.contextmanager
-def at_offset(generator: torch.Generator, start: int, end: int) -> Iterator[None]:
-    """Both count from the generator's present offset."""
-    offset = generator.get_offset()
-    generator.set_offset(offset + start)
-    try:
-        yield
-    finally:
-        generator.set_offset(offset + end)
-
-
 def _region(self: Any, spec: Any, generator: torch.Generator | None = None) -> Any:
     if self._device.type != "tpu" or not self.distribute_region_enabled:
         return _general(self, spec, generator)
     offsets = self._compute_rng_offsets(spec)
     if _are_we_tracing():
         return _AtOffset(*offsets)
-    return at_offset(generator or torch.get_device_module("tpu").default_generators[0], *offsets)
+    return at_offset(generator or default_generator(), *offsets)
 
 
 if hasattr(rng_prims, "run_dtensor_rng_op"):

@@ -1,51 +1,82 @@
-"""Sets parts of PyTorch up for `tpu` when they are first imported, since that can take seconds."""
+"""Applies each bridge when its module is first imported, since an import can take seconds."""
 
 import importlib
 import importlib.abc
 import importlib.util
 import sys
+import warnings
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# Each of PyTorch's modules, and ours that follows it.
-_SETUPS = {
-    "torch._dynamo": "torchtpu.compile.dynamo_setup",
-    "torch._inductor.compile_fx": "torchtpu.compile.aot_inductor",
-    "torch.distributed.tensor": "torchtpu.integrations.dtensor",
-    "torch.distributed.tensor._random": "torchtpu.integrations.dtensor_random",
-    "torch.distributed.tensor.experimental._context_parallel._attention": (
-        "torchtpu.integrations.context_parallel"
-    ),
-    "torch.nested._internal.ops": "torchtpu.integrations.jagged",
-    "torch.nn.parallel.distributed": "torchtpu.integrations.ddp",
-    "torch.nn.attention.flex_attention": "torchtpu.compile.flex.setup",
+from torchtpu.runtime import environment
+
+# For each of PyTorch's modules, the file here whose import sets it up. The device needs these.
+_PYTORCH = {
+    "torch._dynamo": "dynamo",
+    "torch._inductor.compile_fx": "aot_inductor",
+    "torch.distributed.tensor": "dtensor",
+    "torch.distributed.tensor._random": "dtensor_random",
+    "torch.distributed.tensor.experimental._context_parallel._attention": "context_parallel",
+    "torch.multiprocessing.reductions": "multiprocessing",
+    "torch.nested._internal.ops": "jagged",
+    "torch.nn.attention.flex_attention": "flex_attention",
+    "torch.nn.parallel.data_parallel": "data_parallel",
+    "torch.nn.parallel.distributed": "ddp",
+    "torch.storage": "storage",
+}
+# For each of another library's modules, a file here and the function that is given the module.
+_LIBRARIES = {
+    "accelerate.commands.launch": ("accelerate", "launch_several_ranks"),
+    "accelerate.state": ("accelerate", "distribute"),
+    "lightning.pytorch.trainer.connectors.accelerator_connector": ("lightning", "add_accelerator"),
+    "pytorch_lightning.trainer.connectors.accelerator_connector": ("lightning", "add_accelerator"),
+    "safetensors": ("safetensors", "load_onto_the_device"),
+    "sentence_transformers.util.environment": ("sentence_transformers", "choose_the_device"),
+    "transformers.cache_utils": ("transformers", "offload_caches"),
+    "transformers.generation.utils": ("transformers", "round_static_caches"),
+    "transformers.trainer": ("transformers", "save_the_generator"),
+    "transformers.utils.import_utils": ("transformers", "notice_captures"),
 }
 
 
 def install() -> None:
-    for name in _SETUPS.keys() & sys.modules.keys():
-        importlib.import_module(_SETUPS[name])
-    sys.meta_path.insert(0, _ImportWatcher())
+    watched = {*_PYTORCH, *(_LIBRARIES if environment.bridges_libraries() else ())}
+    for name in sorted(watched & sys.modules.keys()):
+        _bridge(name)
+    sys.meta_path.insert(0, _ImportWatcher(watched))
+
+
+def _bridge(name: str) -> None:
+    if name in _PYTORCH:
+        importlib.import_module(f"{__package__}.{_PYTORCH[name]}")
+        return
+    file, function = _LIBRARIES[name]
+    try:
+        getattr(importlib.import_module(f"{__package__}.{file}"), function)(sys.modules[name])
+    except AttributeError as error:  # Another release must still be importable.
+        warnings.warn(f"torchtpu's bridge to {name} does not fit it: {error}", stacklevel=2)
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):
-    _is_searching = False
+    def __init__(self, watched: set[str]) -> None:
+        self._watched, self._searching = watched, set[str]()
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if name not in _SETUPS or self._is_searching:
+        if name not in self._watched or name in self._searching:
             return None
-        self._is_searching = True
+        self._searching.add(name)
         try:
             spec = importlib.util.find_spec(name)
         finally:
-            self._is_searching = False
-        assert spec and spec.loader
+            self._searching.discard(name)
+        if not (spec and spec.loader):
+            return None
         execute = spec.loader.exec_module
 
-        def execute_and_configure(module: ModuleType) -> None:
+        def execute_and_bridge(module: ModuleType) -> None:
             execute(module)
-            importlib.import_module(_SETUPS[name])
+            _bridge(name)
 
-        spec.loader.exec_module = execute_and_configure  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_and_bridge  # type: ignore[method-assign]
         return spec

@@ -1,19 +1,96 @@
-"""Transformers skips its host reads while a step is captured, but asks only CUDA and XPU."""
+"""The places where Transformers asks only CUDA, or a list of devices."""
 
-import contextlib
-import sys
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from torchtpu.native import core
+import torch
+
+from torchtpu import device
+from torchtpu.integrations.patching import around
+from torchtpu.shapes import policy
+from torchtpu.shapes.buckets import bucket
 
 
-def aware_of_capture() -> contextlib.AbstractContextManager[object]:
-    module: Any = sys.modules.get("transformers.utils.import_utils")
-    if not hasattr(module, "is_cuda_stream_capturing"):
-        return contextlib.nullcontext()
+def notice_captures(utilities: Any) -> None:
+    """Models skip their host reads while a step is captured."""
 
-    def is_capturing() -> bool:
-        return not module.is_torchdynamo_compiling() and core().is_capturing()
+    @around(utilities, "is_cuda_stream_capturing")
+    def _(original: Any) -> bool:
+        if utilities.is_torchdynamo_compiling():
+            return False
+        return device.is_current_stream_capturing() or original()
 
-    return mock.patch.object(module, "is_cuda_stream_capturing", is_capturing)
+
+def save_the_generator(trainer: Any) -> None:
+    """In the Trainer's own file of random states."""
+
+    def path_in(folder: str, arguments: Any) -> Path:
+        rank = f"_{arguments.process_index}" if arguments.world_size > 1 else ""
+        return Path(folder, f"rng_state{rank}.pth")
+
+    def states_in(path: Path) -> dict[str, Any]:
+        with trainer.safe_globals():
+            return torch.load(path, weights_only=True)
+
+    @around(trainer.Trainer, "_save_rng_state")
+    def _save(original: Any, self: Any, output_dir: str) -> None:
+        original(self, output_dir)
+        if self.args.device.type == "tpu":
+            path = path_in(output_dir, self.args)
+            torch.save(states_in(path) | {"tpu": device.get_rng_state()}, path)
+
+    @around(trainer.Trainer, "_load_rng_state")
+    def _load(original: Any, self: Any, checkpoint: str | None) -> None:
+        original(self, checkpoint)
+        is_saved = checkpoint is not None and path_in(checkpoint, self.args).is_file()
+        if (
+            checkpoint
+            and is_saved
+            and "tpu" in (states := states_in(path_in(checkpoint, self.args)))
+        ):
+            device.set_rng_state(states["tpu"])
+
+
+def round_static_caches(generation: Any) -> None:
+    """The compiled model is specific to its cache's length."""
+
+    @around(generation.GenerationMixin, "_prepare_static_cache")
+    def _(
+        original: Any,
+        self: Any,
+        cache_implementation: str,
+        batch_size: int,
+        max_cache_len: int,
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
+        if self.device.type == "tpu" and policy.setting() is not policy.Setting.OFF:
+            max_cache_len = bucket(max_cache_len)
+        return original(self, cache_implementation, batch_size, max_cache_len, *rest, **options)
+
+
+def offload_caches(caches: Any) -> None:
+    """An offloaded cache waits for CUDA's streams. Ours run in order."""
+
+    @around(caches.Cache, "update")
+    def _(
+        original: Any,
+        self: Any,
+        key_states: Any,
+        value_states: Any,
+        layer_idx: int,
+        *rest: Any,
+        **options: Any,
+    ) -> Any:
+        given = key_states, value_states, layer_idx, *rest
+        if not (self.offloading and key_states.device.type == "tpu"):
+            return original(self, *given, **options)
+        if layer_idx < len(self.layers):
+            self.layers[layer_idx].prefetch()
+        self.offloading = False
+        try:
+            states = original(self, *given, **options)
+        finally:
+            self.offloading = True
+        self.offload(layer_idx, self.only_non_sliding)
+        return states

@@ -52,6 +52,10 @@ def shows_progress() -> bool:
     return choice("TORCH_TPU_PROGRESS", _TRUE + _FALSE) not in _FALSE
 
 
+def bridges_libraries() -> bool:
+    return choice("TORCH_TPU_INTEGRATIONS", _TRUE + _FALSE) not in _FALSE
+
+
 def ranks_on_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
 

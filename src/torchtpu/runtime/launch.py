@@ -20,8 +20,8 @@ def check_ranks_will_cooperate() -> None:
     state = module.PartialState._shared_state if module else {}
     if state.get("distributed_type") == "NO" and "num_processes" not in state:
         raise RuntimeError(
-            "This release of Accelerate does not distribute over tpu, so each rank would work "
-            "alone on all the data. Set ACCELERATE_TORCH_DEVICE=tpu, and first call "
+            "Accelerate does not distribute over tpu by itself, so each rank would work alone on "
+            "all the data. Unset TORCH_TPU_INTEGRATIONS. Or set ACCELERATE_TORCH_DEVICE=tpu, call "
             'torch.distributed.init_process_group("cpu:gloo,tpu:tpu_dist") and '
             "accelerate.PartialState(cpu=True). Give TrainingArguments "
             'accelerator_config={"use_configured_state": True}.'

@@ -1,0 +1,36 @@
+"""Accelerate puts one process on `tpu`, but has no backend for several."""
+
+import os
+from typing import Any
+
+from _torchtpu_early.chips import find_chips
+from torchtpu import device
+from torchtpu.integrations.patching import around
+
+# FSDP gathers a whole state dict, and offloads, through CPU tensors.
+_BACKEND = "cpu:gloo,tpu:tpu_dist"
+
+
+def distribute(state: Any) -> None:
+    @around(state.PartialState, "_prepare_backend")
+    def _(original: Any, self: Any, cpu: bool = False, *rest: Any, **options: Any) -> Any:
+        backend, kind = original(self, cpu, *rest, **options)
+        is_elsewhere = cpu or (self.device is not None and self.device.type != "tpu")
+        is_rank = int(os.environ.get("LOCAL_RANK", -1)) != -1
+        if is_elsewhere or not is_rank or kind != state.DistributedType.NO:
+            return backend, kind
+        self.device = state.torch.device("tpu", device.current_device())
+        # Accelerate takes this name for any accelerator that PyTorch's own collectives serve.
+        return backend or _BACKEND, state.DistributedType.MULTI_GPU
+
+
+def launch_several_ranks(launch: Any) -> None:
+    @around(launch, "_validate_launch_command")
+    def _(original: Any, given: Any) -> Any:
+        is_count_open = given.num_processes is None
+        arguments, defaults, *rest = original(given)
+        if not (arguments.cpu or arguments.tpu):
+            if is_count_open and defaults is None:
+                arguments.num_processes = max(len(find_chips()), arguments.num_processes)
+            arguments.multi_gpu |= arguments.num_processes > 1
+        return arguments, defaults, *rest

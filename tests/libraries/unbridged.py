@@ -1,0 +1,57 @@
+"""Run with the bridges off, given a folder. For each bridge, whether its fault is still there."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from unittest import mock
+
+import lightning
+import safetensors.torch
+import torch
+from accelerate.commands import launch
+from accelerate.state import PartialState
+from sentence_transformers.util import get_device_name
+from transformers.utils import import_utils
+
+import torchtpu  # noqa: F401
+from tests.libraries.tiny import language_model, sequences, trainer_for
+
+
+def raises(function, words):
+    try:
+        function()
+    except Exception as error:
+        return words in str(error)
+    return False
+
+
+def faults(folder):
+    safetensors.torch.save_file({"x": torch.ones(1)}, path := folder / "file")
+    yield "load_onto_the_device", raises(lambda: safetensors.torch.load_file(path, "tpu"), "tpu")
+    yield "choose_the_device", get_device_name() == "cpu"
+    yield "add_accelerator", raises(lambda: lightning.Trainer(accelerator="tpu"), "xla")
+
+    arguments = launch.launch_command_parser().parse_args(["--num_processes=2", "train.py"])
+    yield "launch_several_ranks", not launch._validate_launch_command(arguments)[0].multi_gpu
+    with mock.patch.dict(os.environ, LOCAL_RANK="0"):
+        yield "distribute", PartialState._prepare_backend(mock.Mock(device=None))[0] is None
+
+    with torch.accelerator.Graph():
+        is_noticed = import_utils.is_cuda_stream_capturing()
+    yield "notice_captures", not is_noticed
+    model, prompt = language_model().to("tpu"), sequences(1).to("tpu")
+    options = {"max_new_tokens": 1, "return_dict_in_generate": True}
+    static = model.generate(prompt, cache_implementation="static", **options).past_key_values
+    yield "round_static_caches", static.layers[0].keys.size(2) < 16
+    offloaded = lambda: model.generate(prompt, cache_implementation="offloaded", **options)  # noqa: E731
+    yield "offload_caches", raises(offloaded, "")
+    trainer_for(model, folder)._save_rng_state(folder)
+    yield (
+        "save_the_generator",
+        "tpu" not in torch.load(folder / "rng_state.pth", weights_only=False),
+    )
+
+
+if __name__ == "__main__":
+    print(json.dumps(dict(faults(Path(sys.argv[1])))))
