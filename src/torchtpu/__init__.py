@@ -7,10 +7,11 @@ import torch as _torch  # First, because it may import us through its entry poin
 import _torchtpu_early
 from torchtpu import pallas
 from torchtpu.compile import export
+from torchtpu.pallas import from_jax, to_jax
 from torchtpu.preflight import estimate
 
 __version__ = "0.1.0"
-__all__ = ["__version__", "estimate", "export", "pallas"]
+__all__ = ["__version__", "estimate", "export", "from_jax", "pallas", "to_jax"]
 
 if _torchtpu_early.registers_on_import:
     from torchtpu.device.registration import register as _register

@@ -178,3 +178,13 @@ def test_the_users_own_jax_keeps_its_settings():
     assert jax.config.jax_default_matmul_precision is None
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         assert (torch.ones(5, 13, device="tpu") + torch.arange(13, device="tpu")).sum() == 455
+
+
+def test_the_memory_summary_has_the_figures():
+    x = torch.empty(3 << 20, dtype=torch.uint8, device="tpu")
+    (line,) = (line for line in torch.tpu.memory_summary().splitlines() if "Allocated" in line)
+    now, peak = (float(word.replace(",", "")) * 2**20 for word in line.split()[-2:])
+    assert now == pytest.approx(torch.tpu.memory_allocated(), abs=2**17)
+    assert peak >= now >= x.nbytes
+    with pytest.raises(torch.tpu.OutOfMemoryError):
+        torch.empty(1 << 50, device="tpu")

@@ -23,7 +23,7 @@ def signature(function):
 def described(name, value):
     if isinstance(value, enum.EnumType):
         yield from (f"{name}.{member}" for member in value.__members__)
-    elif callable(value):
+    elif callable(value) and value is not torch.OutOfMemoryError:
         yield name + signature(value)
     else:
         yield name

@@ -2,6 +2,8 @@
 
 import sys as _sys
 
+from torch import OutOfMemoryError
+
 from torchtpu.device import distributed, profiler
 from torchtpu.device import modes as _modes
 from torchtpu.device import random as _random
@@ -17,6 +19,7 @@ from torchtpu.device.memory import (
     memory_allocated,
     memory_reserved,
     memory_stats,
+    memory_summary,
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
@@ -71,6 +74,7 @@ _sys.modules[__name__].__class__ = _modes.ModuleWithMode
 __all__ = [
     "EagerMode",
     "Event",
+    "OutOfMemoryError",
     "Precision",
     "Stream",
     "capture",
@@ -103,6 +107,7 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_summary",
     "platform",
     "precision",
     "profiler",

@@ -14,6 +14,13 @@ import torch
 from torchtpu.device.selection import Device, check_device, get_device_properties, init
 from torchtpu.native import core
 
+_SUMMARY = (
+    ("Allocated, MiB", "allocated_bytes", 2**20, 1),
+    ("Active, MiB", "active_bytes", 2**20, 1),
+    ("Reserved, MiB", "reserved_bytes", 2**20, 1),
+    ("Storages", "allocation", 1, 0),
+)
+
 _fraction = 1.0
 
 
@@ -37,6 +44,18 @@ def memory_reserved(device: Device = None) -> int:
 
 def max_memory_reserved(device: Device = None) -> int:
     return int(memory_stats(device)["reserved_bytes.all.peak"])
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """A table of the present and the peak figures. `abbreviated` changes nothing."""
+    figures, (_, total) = memory_stats(device), mem_get_info(device)
+    lines = [f"tpu memory: {total / 2**20:,.0f} MiB", f"{'':<18}{'Now':>14}{'Peak':>14}"]
+    for name, key, unit, digits in _SUMMARY:
+        cells = (
+            f"{figures[f'{key}.all.{at}'] / unit:>14,.{digits}f}" for at in ("current", "peak")
+        )
+        lines.append(f"{name:<18}{''.join(cells)}")
+    return "\n".join([*lines, f"Out-of-memory errors: {figures['num_ooms']}\n"])
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:

@@ -79,6 +79,10 @@ class Core(Protocol):
     def ambient_settings(self) -> int:
         """A hash of this thread's settings that change what a step records, such as autocast."""
 
+    # JAX's arrays. Nothing else may hold either buffer.
+    def export_buffer(self, tensor: torch.Tensor, /) -> Any: ...
+    def import_buffer(self, tensor: torch.Tensor, buffer: protocol.Buffer, /) -> None: ...
+
     # Collectives
     def make_backend(self, group: protocol.Group, /) -> object: ...
     def set_spmd(self, is_inside: bool, /) -> None:

@@ -49,3 +49,17 @@ def jax_op(
     from torchtpu.pallas.custom_ops import define
 
     return define(name, fn)
+
+
+def to_jax(tensor: Any) -> Any:
+    """A `jax.Array` with the tensor's present values. It is a copy, made on the device."""
+    from torchtpu.pallas import arrays
+
+    return arrays.to_jax(tensor)
+
+
+def from_jax(array: Any) -> Any:
+    """A `tpu` tensor with the array's values. It is a copy, made on the device."""
+    from torchtpu.pallas import arrays
+
+    return arrays.from_jax(array)

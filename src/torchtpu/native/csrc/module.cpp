@@ -172,6 +172,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("segment", &Replay::segment)
       .def("has_refused", &Replay::has_refused);
 
+  define("export_buffer", export_buffer);
+  define("import_buffer", import_buffer);
+
   module.def("make_backend", make_backend);
   define("set_spmd", set_spmd);
   module.def("is_spmd", [] { return settings.is_spmd.load(); });

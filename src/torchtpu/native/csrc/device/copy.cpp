@@ -251,6 +251,19 @@ void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::
   if (is_reduction) assign(plain, value, BufferType::of(result));
 }
 
+py::object export_buffer(const at::Tensor& tensor) {
+  refuse_in_capture("Giving a tensor to JAX", "Use torchtpu.pallas.custom_jax_kernel within the step.");
+  const Reading reading(exact_copy(tensor));
+  return py::reinterpret_borrow<py::object>(handle(buffer_of(*reading.value)));
+}
+
+void import_buffer(const at::Tensor& tensor, py::object buffer) {
+  refuse_in_capture("Taking an array from JAX", "Use torchtpu.pallas.custom_jax_kernel within the step.");
+  const auto value = std::make_shared<Value>(BufferType::of(tensor).bytes_on_device());
+  value->set_buffer(hold(std::move(buffer)));
+  assign(tensor, value, BufferType::of(tensor));
+}
+
 void give_exact_buffer(const at::Tensor& whole) {
   const Reading copied(exact_copy(whole));
   assign(whole, copied.value, copied.type);

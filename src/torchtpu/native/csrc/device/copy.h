@@ -8,6 +8,11 @@ namespace torchtpu {
 at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool non_blocking);
 c10::Scalar read_scalar(const at::Tensor& tensor);
 
+// A copy of the tensor, as a buffer that nothing else holds.
+py::object export_buffer(const at::Tensor& tensor);
+// Gives a new, contiguous tensor a buffer that nothing else holds.
+void import_buffer(const at::Tensor& tensor, py::object buffer);
+
 // Fills the new, contiguous `result` by a collective of `source`. A reduction takes the place of
 // `source`, and reuses its memory if nothing else holds that.
 void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::handle collective, bool is_reduction);
