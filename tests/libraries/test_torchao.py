@@ -1,6 +1,7 @@
 """torchao's recipes, on the device and on the CPU."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ INFERENCE = {
     "float8 weights": quantization.Float8WeightOnlyConfig,
     "int8 weights and activations": quantization.Int8DynamicActivationInt8WeightConfig,
 }
+FORMS = ["quantized there", "moved", "compiled"]
 
 
 def layers():
@@ -58,24 +60,47 @@ def test_quantization_aware_training(compiles):
     assert_trains_alike(lambda model: quantize_(model, config), compiles)
 
 
-@torch.no_grad()
-@pytest.mark.parametrize("name", INFERENCE)
-@pytest.mark.parametrize("form", ["quantized there", "moved", "compiled"])
-def test_quantized_inference(name, form):
+def quantized_on_both(name, form):
     expected, actual = on_both(language_model())
     quantize_(expected, INFERENCE[name]())
     if form == "moved":
-        actual = copy.deepcopy(expected).to("tpu")
-    else:
-        quantize_(actual, INFERENCE[name]())
+        return expected, copy.deepcopy(expected).to("tpu")
+    quantize_(actual, INFERENCE[name]())
+    return expected, actual
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["int8 weights", "float8 weights"])
+@pytest.mark.parametrize("form", FORMS)
+def test_inference_with_quantized_weights(name, form):
+    expected, actual = quantized_on_both(name, form)
     run, tokens = torch.compile(actual) if form == "compiled" else actual, sequences(2)
     assert_same(run(tokens.to("tpu")).logits, expected(tokens).logits, rtol=1e-2, atol=5e-3)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("form", FORMS)
+def test_inference_with_quantized_activations(form):
+    """A row's extreme scales to 127.5, a tie that the last bit of the input decides. So layers
+    are compared on equal inputs, and whole models by what quantization costs them."""
+    expected, actual = quantized_on_both("int8 weights and activations", form)
+    prepared = torch.compile if form == "compiled" else lambda module: module
+    tokens = sequences(2)
+    exact = language_model()(tokens).logits
+    loss = (prepared(actual)(tokens.to("tpu")).logits.cpu() - exact).norm()
+    assert loss == pytest.approx((expected(tokens).logits - exact).norm(), rel=0.25)
+    for name, layer in expected.model.layers[0].named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            twin = prepared(actual.model.layers[0].get_submodule(name))
+            rows = torch.randn(2, 8, layer.in_features)
+            assert_same(twin(rows.to("tpu")), layer(rows), rtol=1e-5, atol=1e-5)
 
 
 @torch.no_grad()
 @pytest.mark.parametrize("name", INFERENCE)
 def test_weights_stay_narrow(name):
     def allocated():
+        gc.collect()  # Or the models of earlier tests are freed between two readings.
         torch.tpu.synchronize()
         return torch.tpu.memory_allocated()
 
