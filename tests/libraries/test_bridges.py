@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import lightning
+import lightning_fabric
 import pytest
 import safetensors.torch
 import sentence_transformers
@@ -95,6 +96,44 @@ print(f"rank {trainer.global_rank} of {trainer.world_size} on {model.computed[0]
 """)
     code = f"import subprocess, sys; subprocess.check_call([sys.executable, {str(script)!r}])"
     output = run_python(code, PYTHONPATH=ROOT, GLOO_SOCKET_IFNAME="lo")
+    assert all(f"rank {rank} of 2 on tpu;" in output for rank in range(2))
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize("accelerator", ["tpu", "auto"])
+@pytest.mark.parametrize("library", [lightning, lightning_fabric])
+def test_fabric(library, accelerator, precision):
+    original, model = on_both(torch.nn.Linear(4, 4))
+    computed, x = [], torch.randn(8, 4) / 2
+    model.register_forward_hook(lambda _, __, y: computed.append((y.device.type, y.dtype)))
+    on_device = library.Fabric(accelerator=accelerator, precision=precision)
+    for fabric, layer in ((library.Fabric(accelerator="cpu"), original), (on_device, model.cpu())):
+        wrapped, optimizer = fabric.setup(layer, torch.optim.SGD(layer.parameters(), 0.1))
+        fabric.backward(wrapped(fabric.to_device(x)).square().mean())
+        optimizer.step()
+    dtype = {"32-true": torch.float32, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+    assert computed == [("tpu", dtype[precision])]
+    tolerance = 1e-5 if precision == "32-true" else 1e-3
+    assert_same(model.state_dict(), original.state_dict(), rtol=0, atol=tolerance)
+
+
+def test_fabric_on_two_ranks(tmp_path):
+    (script := tmp_path / "fit.py").write_text("""
+import copy, lightning, torch, torchtpu
+fabric = lightning.Fabric(accelerator="tpu", devices=2)
+fabric.launch()
+torch.manual_seed(0)
+data, alone = torch.randn(8, 4), torch.nn.Linear(4, 4)
+model = fabric.setup(copy.deepcopy(alone))
+alone(data).square().mean().backward()
+(rows,) = fabric.setup_dataloaders(torch.utils.data.DataLoader(data, 4))
+fabric.backward(model(rows).square().mean())
+torch.testing.assert_close(model.weight.grad.cpu(), alone.weight.grad)
+fabric.barrier()
+print(f"rank {fabric.global_rank} of {fabric.world_size} on {rows.device.type};")
+""")
+    code = f"import subprocess, sys; subprocess.check_call([sys.executable, {str(script)!r}])"
+    output = run_python(code, GLOO_SOCKET_IFNAME="lo")
     assert all(f"rank {rank} of 2 on tpu;" in output for rank in range(2))
 
 

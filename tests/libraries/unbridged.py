@@ -31,6 +31,7 @@ def faults(folder):
     yield "load_onto_the_device", raises(lambda: safetensors.torch.load_file(path, "tpu"), "tpu")
     yield "choose_the_device", get_device_name() == "cpu"
     yield "add_accelerator", raises(lambda: lightning.Trainer(accelerator="tpu"), "xla")
+    yield "add_fabric_accelerator", raises(lambda: lightning.Fabric(accelerator="tpu"), "xla")
 
     arguments = launch.launch_command_parser().parse_args(["--num_processes=2", "train.py"])
     yield "launch_several_ranks", not launch._validate_launch_command(arguments)[0].multi_gpu

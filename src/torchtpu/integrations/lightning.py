@@ -1,5 +1,6 @@
 """To Lightning, "tpu" means PyTorch/XLA, and mixed precision is for the CPU, MPS or CUDA."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,7 +55,31 @@ def _accelerator_class(base: type) -> type:
 
 
 def add_accelerator(module: Any) -> None:
-    connector, ours = module._AcceleratorConnector, _accelerator_class(module.Accelerator)
+    _teach(
+        module,
+        module._AcceleratorConnector,
+        lambda connector: (connector._precision_flag, connector._precision_plugin_flag),
+    )
+    around(module.DDPStrategy, "determine_ddp_device_ids")(_make_no_cuda_stream)
+
+
+def add_fabric_accelerator(module: Any) -> None:
+    _teach(
+        module,
+        module._Connector,
+        lambda connector: (connector._precision_input, connector._precision_instance),
+    )
+    ddp = module.STRATEGY_REGISTRY["ddp"]["strategy"]
+    around(ddp, "_determine_ddp_device_ids")(_make_no_cuda_stream)
+
+
+def _make_no_cuda_stream(original: Any, strategy: Any) -> Any:
+    return None if strategy.root_device.type == "tpu" else original(strategy)
+
+
+def _teach(module: Any, connector: Any, asked_precision: Callable[[Any], tuple[str, Any]]) -> None:
+    """`asked_precision` gives a connector's name for the precision, and the user's own plugin."""
+    ours = _accelerator_class(module.Accelerator)
     # So that `ddp_spawn` can pickle it.
     ours.__module__, ours.__qualname__ = module.__name__, ours.__name__
     setattr(module, ours.__name__, ours)
@@ -79,11 +104,7 @@ def add_accelerator(module: Any) -> None:
     def _autocast_there(original: Any, self: Any) -> Any:
         root = getattr(self.strategy, "_root_device", None)
         is_ours = isinstance(self.accelerator, ours) or (root and root.type == "tpu")
-        is_mixed = self._precision_flag in ("16-mixed", "bf16-mixed")
-        if is_ours and is_mixed and self._precision_plugin_flag is None:
-            return module.MixedPrecision(self._precision_flag, "tpu")
+        precision, plugin = asked_precision(self)
+        if is_ours and precision in ("16-mixed", "bf16-mixed") and plugin is None:
+            return module.MixedPrecision(precision, "tpu")
         return original(self)
-
-    @around(module.DDPStrategy, "determine_ddp_device_ids")
-    def _make_no_cuda_stream(original: Any, self: Any) -> Any:
-        return None if self.root_device.type == "tpu" else original(self)

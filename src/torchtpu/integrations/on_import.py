@@ -29,6 +29,8 @@ _PYTORCH = {
 _LIBRARIES = {
     "accelerate.commands.launch": ("accelerate", "launch_several_ranks"),
     "accelerate.state": ("accelerate", "distribute"),
+    "lightning.fabric.connector": ("lightning", "add_fabric_accelerator"),
+    "lightning_fabric.connector": ("lightning", "add_fabric_accelerator"),
     "lightning.pytorch.trainer.connectors.accelerator_connector": ("lightning", "add_accelerator"),
     "pytorch_lightning.trainer.connectors.accelerator_connector": ("lightning", "add_accelerator"),
     "safetensors": ("safetensors", "load_onto_the_device"),
