@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from torchtpu.capture.reachable import PLAIN, Place, Reachable
+from torchtpu.capture.reachable import PLAIN, Place, Reachable, wrapped_tensors
 from torchtpu.native import core
 
 
@@ -45,14 +44,12 @@ def host_randomness(generators: Sequence[Any]) -> list[Any]:
 
 def _is_wrapper(value: Any) -> bool:
     """Such as a DTensor: one plain tensor, and a description."""
-    names = value.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(value) else ()
-    parts = [part for name in names if torch.is_tensor(part := getattr(value, name))]
+    parts = wrapped_tensors(value)
     return len(parts) == 1 and is_plain_tensor(parts[0])
 
 
 def _inner(wrapper: Any) -> torch.Tensor:
-    parts = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
-    return next(filter(torch.is_tensor, parts))
+    return wrapped_tensors(wrapper)[0]
 
 
 class _WrappedGradient:

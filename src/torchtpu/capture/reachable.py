@@ -54,6 +54,12 @@ class _Cell:
         self.cell.cell_contents = value
 
 
+def wrapped_tensors(value: Any) -> list[torch.Tensor]:
+    """Those within a subclass such as DTensor. A plain tensor has none."""
+    names = value.__tensor_flatten__()[0] if is_traceable_wrapper_subclass(value) else ()
+    return [part for name in names if torch.is_tensor(part := getattr(value, name))]
+
+
 class Reachable:
     def __init__(self, roots: Iterable[Any], names: set[str], ignored: Iterable[Any]) -> None:
         """`names` gains those that are found, so a later search needs only one pass."""
@@ -88,9 +94,7 @@ class Reachable:
         match value:
             case torch.Tensor():
                 self.tensors[value] = name
-                if is_traceable_wrapper_subclass(value):
-                    parts = (getattr(value, part) for part in value.__tensor_flatten__()[0])
-                    self._follow(filter(torch.is_tensor, parts), name)
+                self._follow(wrapped_tensors(value), name)
             case dict() | list() | set() | collections.deque():
                 self._visit_container(value, name)
             case tuple():

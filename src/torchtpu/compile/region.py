@@ -10,18 +10,14 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torchtpu import device
 from torchtpu.compile import control_flow
-from torchtpu.native import core
+from torchtpu.native.own_ops import define_op
 from torchtpu.ops.kit import table
 from torchtpu.runtime.digest import digest
 
 # The first tensor only sends the call to the device. The rest may be 0-d CPU tensors.
-_library = torch.library.Library("torchtpu", "FRAGMENT")
-_library.define(
+_OP = define_op(
     "region(Tensor on_device, int digest, Tensor?[] tensors, Scalar[] numbers) -> Tensor[]"
 )
-_library.impl("region", torch.library.fallthrough_kernel, "Autograd")
-core().claim("torchtpu", ["region"])
-_OP = torch.ops.torchtpu.region.default
 
 _regions: weakref.WeakValueDictionary[int, "_Body"] = weakref.WeakValueDictionary()
 

@@ -80,10 +80,8 @@ class Channel:
             result, launched = self.launch(description, timeout, *parts, kind, option)
             return torch.view_as_complex(result), launched
         shapes = (tuple(size for size in shape if size != 1) for shape in (x.shape, result_shape))
-        payload, is_reduction = (
-            Payload(kind, option, jax_dtype(x.dtype), *shapes),
-            kind == "all_reduce",
-        )
+        payload = Payload(kind, option, jax_dtype(x.dtype), *shapes)
+        is_reduction = kind == "all_reduce"
         launched = Collective(self.job, self.ranks, description, timeout, self._lockstep)
         described = payload, len(self.ranks), is_reduction
         launched.program = programs.compiled(programs.guarded, self.devices, *described)

@@ -24,6 +24,10 @@ _replica = Primitive("replica")
 _replica.def_abstract_eval(lambda: jax.core.ShapedArray((), np.uint32))
 
 
+def one_group(count: int) -> Groups:
+    return ((*range(count),),)
+
+
 def all_reduce(x: Array, groups: Groups, combine: Any = stablehlo.add) -> Array:
     return _bind(stablehlo.AllReduceOp, x, x.shape, groups, combine)
 

@@ -6,25 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import torch
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from torchtpu.distributed.exchanges import Groups
+from torchtpu.distributed.exchanges import Groups, one_group
 from torchtpu.distributed.launches import Ranks
 from torchtpu.distributed.payloads import Payload
-from torchtpu.native import core
+from torchtpu.native.own_ops import define_op
 from torchtpu.ops.kit import context
 from torchtpu.ops.kit.table import lowering
 
-_library = torch.library.Library("torchtpu", "FRAGMENT")
-_library.define(
+OP = define_op(
     "collective(Tensor x, int[] result_shape, str kind, str option, int[] ranks) -> Tensor"
 )
-_library.impl("collective", torch.library.fallthrough_kernel, "Autograd")
-core().claim("torchtpu", ["collective"])
-OP = torch.ops.torchtpu.collective.default
 
 PRIMITIVE = Primitive("collective")
 PRIMITIVE.def_abstract_eval(
@@ -56,7 +51,7 @@ def _collective(
 
 def _lower(lowering_context: Any, x: Any, *, payload: Payload, ranks: Ranks) -> Any:
     """Outside a job, as in an estimate, the program's replicas are just this group."""
-    groups = _layout.get({}).get(ranks) or ((*range(len(ranks)),),)
+    groups = _layout.get({}).get(ranks) or one_group(len(ranks))
     return mlir.lower_fun(lambda x: [payload.apply(x, groups)])(lowering_context, x)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Literal
 
-from torchtpu.distributed import nodes, programs
+from torchtpu.distributed import exchanges, nodes, programs
 from torchtpu.distributed.channel import channel_for
 from torchtpu.distributed.payloads import Payload
 from torchtpu.runtime import client, compiler, jax_internals, replicas
@@ -39,10 +39,8 @@ class Pieces:
 
         with client.pinned_settings():
             closed = jax.make_jaxpr(copying)(*arguments)
-        jaxpr, constants = (
-            closed.jaxpr,
-            dict(zip(closed.jaxpr.constvars, closed.consts, strict=True)),
-        )
+        jaxpr = closed.jaxpr
+        constants = dict(zip(jaxpr.constvars, closed.consts, strict=True))
         self._inputs, self._outputs, self._pieces = jaxpr.invars, jaxpr.outvars, list[_Piece]()
         kept = {*jaxpr.invars} - {jaxpr.invars[position] for position in donated}
         needed = dict.fromkeys(jaxpr.outvars)
@@ -87,7 +85,7 @@ def _unguarded(payload: Payload, count: int) -> programs.Function:
     """The ranks have agreed on the whole program's collectives."""
 
     def run(x: Array) -> tuple[Array, Array]:
-        return jnp.ones((), bool), payload.apply(x, ((*range(count),),))
+        return jnp.ones((), bool), payload.apply(x, exchanges.one_group(count))
 
     return programs.Function(run, [payload.argument])
 

@@ -37,7 +37,7 @@ def agreement(count: int) -> Function:
     """From this rank's header to whether all ranks have the same one, and all of them."""
 
     def agree(header: Array) -> tuple[Array, Array]:
-        headers = exchanges.stacked(header, ((*range(count),),))
+        headers = exchanges.stacked(header, exchanges.one_group(count))
         return (headers == header).all(), headers
 
     return Function(agree, [jax.ShapeDtypeStruct((HEADER_BYTES // 4,), np.uint32)])
@@ -50,7 +50,9 @@ def guarded(payload: Payload, count: int, donates: bool = False) -> Function:
         return x if donates else jnp.zeros(payload.result_shape, payload.dtype)
 
     def run(agreed: Array, x: Array) -> tuple[Array, Array]:
-        return agreed, lax.cond(agreed, lambda x: payload.apply(x, ((*range(count),),)), skip, x)
+        return agreed, lax.cond(
+            agreed, lambda x: payload.apply(x, exchanges.one_group(count)), skip, x
+        )
 
     run.__name__ = payload.kind
     return Function(run, [_FLAG, payload.argument], (1,) if donates else ())

@@ -5,14 +5,12 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-_check = DistributedDataParallel._check_comm_hook
+from torchtpu.integrations.patching import around
 
 
-def _check_under_another_name(self: Any, hook: Any) -> None:
+@around(DistributedDataParallel, "_check_comm_hook")
+def _check_under_another_name(original: Any, self: Any, hook: Any) -> None:
     if self.device_type == "tpu" and getattr(hook, "__name__", "").startswith("bf16_compress"):
         hook = functools.update_wrapper(functools.partial(hook), hook)
         hook.__name__ = "hook"
-    _check(self, hook)
-
-
-DistributedDataParallel._check_comm_hook = _check_under_another_name  # type: ignore[method-assign]
+    original(self, hook)

@@ -42,12 +42,9 @@ def save_the_generator(trainer: Any) -> None:
     @around(trainer.Trainer, "_load_rng_state")
     def _load(original: Any, self: Any, checkpoint: str | None) -> None:
         original(self, checkpoint)
-        is_saved = checkpoint is not None and path_in(checkpoint, self.args).is_file()
-        if (
-            checkpoint
-            and is_saved
-            and "tpu" in (states := states_in(path_in(checkpoint, self.args)))
-        ):
+        if not (checkpoint and (path := path_in(checkpoint, self.args)).is_file()):
+            return
+        if "tpu" in (states := states_in(path)):
             device.set_rng_state(states["tpu"])
 
 

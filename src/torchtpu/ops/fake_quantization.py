@@ -20,6 +20,7 @@ _LEARNED = aten._fake_quantize_learnable_per_tensor_affine.default
 _LEARNED_BY_CHANNEL = aten._fake_quantize_learnable_per_channel_affine.default
 _OBSERVED = aten._fused_moving_avg_obs_fq_helper.default
 _SMALLEST_SCALE, _SCALE_OF_ZEROS = 6.1e-5, 0.1
+_BAD_ZERO = "zero_point must lie between quant_min and quant_max"
 
 
 def _in_steps(x: Array, scale: Array) -> Array:
@@ -36,15 +37,9 @@ def _quantized(x: Array, scale: Array, zero: Array, low: int, high: int) -> tupl
     return cast((clamped - shift) * scale, x.dtype), clamped == level
 
 
-def _check_zero(zero: Array, low: int, high: int) -> None:
-    message = "zero_point must lie between quant_min and quant_max"
-    context.check((zero >= low) & (zero <= high), message, RuntimeError)
-
-
 @lowering(_BY_NUMBERS, operands=["scale", "zero_point"])
 def by_numbers(x: Array, scale: Scalar, zero: Scalar, low: int, high: int) -> Any:
-    message = "zero_point must lie between quant_min and quant_max"
-    context.check_arguments(lambda zero: low <= zero <= high, message, 2)
+    context.check_arguments(lambda zero: low <= zero <= high, _BAD_ZERO, 2)
     return _quantized(x, scale, cast(zero, np.int32), low, high)
 
 
@@ -62,7 +57,7 @@ def _if_on(is_on: Array, x: Array, result: Array, is_inside: Array) -> tuple[Arr
 @lowering(_BY_CHANNEL)
 def by_channel(x: Array, scale: Array, zero: Array, axis: int, low: int, high: int) -> Any:
     if is_exact(zero.dtype):
-        _check_zero(zero, low, high)
+        context.check((zero >= low) & (zero <= high), _BAD_ZERO, RuntimeError)
     return _quantized(x, along(scale, axis, x.ndim), along(zero, axis, x.ndim), low, high)
 
 

@@ -8,16 +8,13 @@ from jax import Array
 
 from torchtpu.graph.views import Geometry
 from torchtpu.native import core
+from torchtpu.native.own_ops import define_op
 from torchtpu.native.protocol import BufferType
 from torchtpu.ops.kit import extents
 from torchtpu.ops.kit.padding import Form, axes, padding_rule
 from torchtpu.ops.kit.table import lowering
 
-_library = torch.library.Library("torchtpu", "FRAGMENT")
-_library.define("repad(Tensor whole, int[] bounds) -> ()")
-_library.impl("repad", torch.library.fallthrough_kernel, "Autograd")
-core().claim("torchtpu", ["repad"])
-_OP = torch.ops.torchtpu.repad.default
+_OP = define_op("repad(Tensor whole, int[] bounds) -> ()")
 
 
 # Its schema declares no write, since no value changes and so no version may.

@@ -12,7 +12,7 @@ from torch import fx
 from torchtpu import device
 from torchtpu.compile import strides
 from torchtpu.compile.flex import describing, mods
-from torchtpu.native import core
+from torchtpu.native.own_ops import define_op
 from torchtpu.ops.attention import blocks, passes
 from torchtpu.ops.attention.call import Results
 from torchtpu.ops.kit.numerics import Scalar, cast
@@ -24,18 +24,12 @@ _CALL = (
     "Tensor query, Tensor key, Tensor value, Tensor?[] lists, int[] block_size, int functions, "
     "Tensor[] tensors, Scalar[] numbers, float scale"
 )
-_library = torch.library.Library("torchtpu", "FRAGMENT")
-_library.define(f"flex_attention({_CALL}, bool needs_peak) -> (Tensor, Tensor, Tensor)")
+FORWARD = define_op(f"flex_attention({_CALL}, bool needs_peak) -> (Tensor, Tensor, Tensor)")
 # `wanted` are the positions of the captured tensors whose gradients follow the other three.
-_library.define(
+BACKWARD = define_op(
     f"flex_attention_backward({_CALL}, Tensor output, Tensor log_total, Tensor grad_output, "
     "Tensor? grad_log_total, int[] wanted) -> Tensor[]"
 )
-_NAMES = ["flex_attention", "flex_attention_backward"]
-for _name in _NAMES:
-    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
-core().claim("torchtpu", _NAMES)
-FORWARD, BACKWARD = (getattr(torch.ops.torchtpu, name).default for name in _NAMES)
 
 _QUERIES, _KEYS = ("b", None, "q", None), ("b", None, "k", None)
 

@@ -4,24 +4,20 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-import torch
 from jax import Array
 
-from torchtpu.native import core
+from torchtpu.native.own_ops import define_op
 from torchtpu.ops.attention import dense, passes
 from torchtpu.ops.attention.call import Results
 from torchtpu.ops.kit.table import lowering
 
-_library = torch.library.Library("torchtpu", "FRAGMENT")
-_library.define(
+_OP = define_op(
     "partial_attention_backward(Tensor grad_out, Tensor query, Tensor key, Tensor value, "
     "Tensor out, Tensor logsumexp, bool is_causal, float? scale) -> (Tensor, Tensor, Tensor)"
 )
-_library.impl("partial_attention_backward", torch.library.fallthrough_kernel, "Autograd")
-core().claim("torchtpu", ["partial_attention_backward"])
 
 
-@lowering(torch.ops.torchtpu.partial_attention_backward.default, operands=["scale"], use_meta=False)
+@lowering(_OP, operands=["scale"], use_meta=False)
 def _backward(grad: Array, *rest: Any) -> list[Array]:
     *arrays, output, log_total, is_causal, scale = rest
     call = dense.described(arrays, None, is_causal, scale, 0, None, None)
