@@ -181,6 +181,19 @@ def test_jagged_tensors(is_causal, compiles):
     )
 
 
+def test_jagged_tensors_under_autocast_and_checkpointing(mode):
+    def ours(*inputs):
+        with torch.autocast("tpu"):
+            return checkpoint(attend_jagged, *inputs, use_reentrant=False)
+
+    *arrays, ends, _ = packing([3, 9, 4])
+    inputs = *arrays, ends.long(), ends
+    actual = with_gradients(ours, *to("tpu", inputs))
+    assert actual[0].dtype == torch.bfloat16
+    expected = with_gradients(lambda *x: one_by_one(*x)[0], *inputs)
+    assert_same(actual, expected, rtol=0.05, atol=0.05, check_dtype=False)
+
+
 def test_a_jagged_tensor_from_a_list_through_a_layer():
     rows, layer = [torch.randn(length, 8) for length in (3, 6)], torch.nn.Linear(8, 8)
 

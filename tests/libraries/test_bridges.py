@@ -84,7 +84,6 @@ def test_lightning_on_two_ranks(tmp_path):
     (script := tmp_path / "fit.py").write_text("""
 import lightning, torch, torchtpu
 from tests.libraries.regression import Regression
-from torchtpu.integrations import on_import
 torch.manual_seed(0)
 data, model, alone = torch.randn(8, 4), Regression(), Regression()
 alone.load_state_dict(model.state_dict())
