@@ -21,5 +21,6 @@ if _torchtpu_early.registers_on_import:
     _register()
     _register_distributed()
     _sys.modules["torch.tpu.pallas"] = vars(_torch)["tpu"].pallas = pallas
-    _sys.modules["torch.tpu.distributed"] = vars(_torch)["tpu"].distributed
+    for _name in ("compiler", "distributed", "ops", "optimizers", "profiler"):
+        _sys.modules[f"torch.tpu.{_name}"] = getattr(vars(_torch)["tpu"], _name)
     _watch_imports()

@@ -74,3 +74,27 @@ if __name__ == "__main__":
 """)
     output = run_python(f"import runpy; runpy.run_path({str(script)!r}, None, '__main__')")
     assert output == "[2.0, 6.0, 10.0] 1.0 tpu Parameter True"
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_dlpack_gives_other_libraries_a_copy(view, mode):
+    x = torch.arange(12.0).view(3, 4)
+    ours = view(x.to("tpu"))
+    with startup.replaced_hooks(download=refuse):
+        array = jnp.from_dlpack(ours)
+    on_host = np.from_dlpack(ours, device="cpu")
+    ours.add_(1).sum().item()
+    assert array.tolist() == on_host.tolist() == view(x).tolist()
+    assert_same(torch.from_dlpack(array, device="tpu"), view(x))
+
+
+def test_dlpack_shares_within_pytorch_and_says_what_it_cannot_do(monkeypatch):
+    x = torch.zeros(300).to("tpu")
+    for exported in (x, torch.to_dlpack(x)):
+        torch.from_dlpack(exported).add_(1)
+    assert x.sum() == 600
+    with pytest.raises(BufferError, match="only be exported as a copy"):
+        x.__dlpack__(copy=False)
+    monkeypatch.setattr("torchtpu.integrations.dlpack.platform", lambda: "tpu")
+    with pytest.raises(BufferError, match="to_jax"):
+        jnp.from_dlpack(x)

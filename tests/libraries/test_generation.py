@@ -2,7 +2,14 @@ import functools
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, StaticCache
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+    LlamaConfig,
+    StaticCache,
+)
 
 from sweeps.padded import poisoned
 from tests.helpers import forget_programs_in_memory, on_both, to, warm_up
@@ -134,3 +141,19 @@ def test_decoding_copies_neither_weights_nor_the_cache(how, monkeypatch):
         warm_up(lambda: forward(token, cache=cache).logits.cpu())
     smallest_weight, one_cache = width * width * 4, length * width * 4
     assert max(needed) < min(smallest_weight, one_cache) / 2
+
+
+def test_generate_batch_compiles_nothing_for_new_lengths_in_known_buckets():
+    models = on_both(language_model("llama"))
+    lengths = GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
+
+    def tokens(model, prompts):
+        batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
+        outputs = model.generate_batch(prompts, lengths, batching, progress_bar=False)
+        return [output.generated_tokens for output in outputs.values()]
+
+    for call, first in enumerate((11, 13, 17, 16, 15, 12, 14)):
+        prompts = [row[: first + n].tolist() for n, row in enumerate(sequences(3, 20))]
+        torch.tpu.reset_stats()
+        assert tokens(models[1], prompts) == tokens(models[0], prompts) != [[]] * 3
+        assert call < 4 or torch.tpu.stats().compiles + torch.tpu.stats().disk_hits == 0

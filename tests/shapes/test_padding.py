@@ -356,3 +356,24 @@ def test_a_write_with_steps_serves_its_bucket(index):
 
     counts = [compiles_of(run, rows) for rows in (29, 24, 31, 22, 27, 26, 30, 25)]
     assert counts[-2:] == [0, 0]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8, torch.complex64])
+@pytest.mark.parametrize("skipped", [0, 8])
+def test_a_pool_of_bytes_takes_any_length_through_a_view_of_another_type(dtype, skipped):
+    def write_and_read(pool, places, rows):
+        cache = pool.view(dtype).view(-1, 2, 4)[skipped:]
+        before = cache.index_select(0, places).view(torch.uint8)
+        cache.index_copy_(0, places, rows)
+        return pool, before
+
+    counts = []
+    for length in (5, 6, 7):
+        pool = torch.randint(64, (4096,), dtype=torch.uint8) + 1
+        given = torch.randperm(40)[:length], torch.randint(9, (length, 2, 4)).to(dtype)
+        ours = pool.to("tpu").add_(0), *(torch.tpu.mark_dynamic(x.to("tpu"), 0) for x in given)
+        cache = ours[0].view(dtype).view(-1, 2, 4)[skipped:]
+        counts.append(compiles_of(cache.index_copy_, 0, *ours[1:]))
+        write_and_read(pool, *given)
+        assert_same(write_and_read(*ours), write_and_read(pool, *given), rtol=0, atol=0)
+    assert counts[1:] == [0, 0]

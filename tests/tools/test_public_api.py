@@ -52,10 +52,11 @@ def variables():
 def public_api():
     lines = [*command_lines(commands._parser()), *variables()]
     lines += described("torch.tpu.eager_mode", torch.tpu.eager_mode)
-    lines += described("torch.tpu.profiler.trace", torch.tpu.profiler.trace)
+    lines += described("torch.tpu.allow_excess_precision", torch.tpu.allow_excess_precision)
     lines += (f"torch.tpu.stats().{entry}" for entry in torch.tpu.stats())
     modules = {"torchtpu": torchtpu, "torchtpu.pallas": torchtpu.pallas, "torch.tpu": torch.tpu}
-    modules["torch.tpu.distributed"] = torch.tpu.distributed
+    for name in ("compiler", "distributed", "ops", "profiler"):
+        modules[f"torch.tpu.{name}"] = getattr(torch.tpu, name)
     for prefix, module in modules.items():
         for name in module.__all__:
             lines += described(f"{prefix}.{name}", getattr(module, name))

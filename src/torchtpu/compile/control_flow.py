@@ -1,9 +1,11 @@
 """Runs a graph's higher-order ops: `cond`, `while_loop`, and random ops that are replayed."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
@@ -12,7 +14,7 @@ from torch._prims import rng_prims
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
 from torchtpu import device
-from torchtpu.compile import numbers
+from torchtpu.compile import numbers, scopes
 from torchtpu.device.random import at_offset
 from torchtpu.graph.interpreter import Interpreter, NeedsValues
 from torchtpu.native import core
@@ -31,6 +33,11 @@ class _Evaluator(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False
+
+    def run_node(self, node: fx.Node) -> Any:
+        names = scopes.of(node)
+        with jax.named_scope("/".join(names)) if names else contextlib.nullcontext():
+            return super().run_node(node)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         interpreter = _tracing()

@@ -14,10 +14,12 @@ from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from torchtpu.compile import scopes
 from torchtpu.graph.interpreter import is_view
 from torchtpu.native import core
 from torchtpu.native.protocol import Shape
 from torchtpu.ops.kit.trees import tensors_in
+from torchtpu.runtime import origins
 from torchtpu.runtime.lru import Lru
 from torchtpu.shapes import policy, symbols
 from torchtpu.shapes.symbols import Sizes, Statement, SymbolicShape, Symbols
@@ -57,11 +59,14 @@ class PaddedGraph:
         with graph.inserting_before():
             statements = graph.placeholder("statements")
         numbers: dict[tuple[SymbolicShape, ...], int] = {}
-        latest = None
+        latest, latest_scopes = None, tuple[str, ...]()
         for node in list(graph.nodes):
             is_op = node.op == "call_function" and node.target is not operator.getitem
             if not (is_op and _tensors_of(node)) or _is_view(node):
                 continue
+            if scopes.of(node) != latest_scopes:
+                with graph.inserting_before(node):
+                    graph.call_function(origins.set_in_graph, latest_scopes := scopes.of(node))
             shapes = map(self._symbols.shape_of, _tensors_of(node, *node.all_input_nodes))
             number = numbers.setdefault((*dict.fromkeys(filter(None, shapes)),), len(numbers))
             if number != latest:
@@ -87,6 +92,7 @@ class PaddedGraph:
         finally:
             core().exchange_in_graph(was_inside)
             symbols.state()
+            origins.set_in_graph()
         core().launch_due()
         return results
 

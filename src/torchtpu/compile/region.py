@@ -9,7 +9,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from torchtpu import device
-from torchtpu.compile import control_flow
+from torchtpu.compile import control_flow, scopes
 from torchtpu.native.own_ops import define_op
 from torchtpu.ops.kit import table
 from torchtpu.runtime.digest import digest
@@ -34,7 +34,8 @@ class _Body:
 
 def caller_of(module: fx.GraphModule) -> Callable[..., Any]:
     """A function that runs the graph as one program. Equal graphs share programs."""
-    name = digest([(path, part.code) for path, part in module.named_modules()])
+    codes = [(path, part.code) for path, part in module.named_modules()]
+    name = digest(codes, [*map(scopes.of, module.graph.nodes)])
     body = _regions.setdefault(name, _Body(module))
     device.init()
     with unset_fake_temporarily():

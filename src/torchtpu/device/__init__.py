@@ -4,10 +4,11 @@ import sys as _sys
 
 from torch import OutOfMemoryError
 
-from torchtpu.device import distributed, profiler
-from torchtpu.device import modes as _modes
+from torchtpu.device import attributes as _attributes
+from torchtpu.device import compiler, distributed, ops, optimizers, profiler
 from torchtpu.device import random as _random
 from torchtpu.device import selection as _selection
+from torchtpu.device import unavailable as _unavailable
 from torchtpu.device.capturing import capture, is_current_stream_capturing
 from torchtpu.device.distributed import topology_aware_mesh
 from torchtpu.device.matmul_precision import Precision, precision
@@ -24,6 +25,7 @@ from torchtpu.device.memory import (
     set_per_process_memory_fraction,
 )
 from torchtpu.device.modes import EagerMode, get_eager_mode, set_eager_mode
+from torchtpu.device.properties import TpuVersion, get_device_name, get_device_properties
 from torchtpu.device.random import (
     get_rng_state,
     get_rng_state_all,
@@ -37,9 +39,8 @@ from torchtpu.device.selection import (
     current_device,
     device,
     device_count,
+    device_of,
     get_amp_supported_dtype,
-    get_device_name,
-    get_device_properties,
     init,
     is_available,
     is_bf16_supported,
@@ -69,7 +70,9 @@ _is_in_bad_fork = _selection.is_in_bad_fork
 _lazy_init = init
 _initialized = True  # Otherwise checkpointing would not replay random numbers.
 
-_sys.modules[__name__].__class__ = _modes.ModuleWithMode
+_sys.modules[__name__].__class__ = _attributes.DeviceModule
+distributed.__class__ = _attributes.RefusesGooglesSettings
+__getattr__ = _unavailable.lookup_in("torch.tpu")
 
 __all__ = [
     "EagerMode",
@@ -77,13 +80,16 @@ __all__ = [
     "OutOfMemoryError",
     "Precision",
     "Stream",
+    "TpuVersion",
     "capture",
+    "compiler",
     "current_device",
     "current_stream",
     "default_generators",
     "default_stream",
     "device",
     "device_count",
+    "device_of",
     "distributed",
     "empty_cache",
     "get_amp_supported_dtype",
@@ -108,6 +114,8 @@ __all__ = [
     "memory_reserved",
     "memory_stats",
     "memory_summary",
+    "ops",
+    "optimizers",
     "platform",
     "precision",
     "profiler",

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from torchtpu.device.selection import Device, check_device, get_device_properties, init
+from torchtpu.device.properties import get_device_properties
+from torchtpu.device.selection import Device, check_device, init
 from torchtpu.native import core
 
 _SUMMARY = (

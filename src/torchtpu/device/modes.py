@@ -1,7 +1,6 @@
 """The three eager modes."""
 
 import enum
-import types
 
 from torchtpu.native import core
 from torchtpu.native.protocol import Mode
@@ -55,18 +54,6 @@ class set_eager_mode:
 def get_eager_mode() -> EagerMode:
     """The current mode, which `torch.tpu.eager_mode` gives too."""
     return _current[0]
-
-
-class ModuleWithMode(types.ModuleType):
-    """Lets `torch.tpu.eager_mode` be read and assigned."""
-
-    @property
-    def eager_mode(self) -> EagerMode:
-        return get_eager_mode()
-
-    @eager_mode.setter
-    def eager_mode(self, mode: EagerMode | str) -> None:
-        set_eager_mode(mode)
 
 
 def _parse(mode: object) -> EagerMode:

@@ -6,9 +6,10 @@ import threading
 import torch
 
 from torchtpu.device import capturing, modes, second_order, shapes
-from torchtpu.native import core
+from torchtpu.native import core, own_ops
 from torchtpu.native.protocol import EarlyHooks
-from torchtpu.runtime import environment, platform
+from torchtpu.profiling import kineto, tracer
+from torchtpu.runtime import environment, origins, platform
 
 _NAME = "tpu"
 
@@ -36,12 +37,14 @@ def register() -> None:
 
     platform.keep_libtpu_off_the_network()
     set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-    core().register_backend(EarlyHooks(_start, set_eval_frame, capturing.new_graph))
+    profiling = kineto.Profile, origins.of_op, origins.Scope
+    core().register_backend(EarlyHooks(_start, set_eval_frame, capturing.new_graph, *profiling))
     torch.utils.rename_privateuse1_backend(_NAME)
     core().register_graph()
     torch._register_device_module(_NAME, sys.modules["torchtpu.device"])
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     second_order.install()
+    own_ops.barrier()
     _default_autocast_to_bfloat16()
     modes.set_eager_mode(mode, check_finite=check_finite)
     shapes.set_dynamic_shapes(dynamic_shapes)
@@ -64,3 +67,4 @@ def _start() -> None:
     from torchtpu.eager import startup  # Imports JAX, which takes a while.
 
     startup.start()
+    tracer.note_device_start()

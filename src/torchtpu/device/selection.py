@@ -1,12 +1,11 @@
 """Which devices there are. Each process drives one chip, whichever index names it."""
 
-import dataclasses
 import multiprocessing
+from typing import Any
 
 import torch
 
 from torchtpu.native import core
-from torchtpu.runtime.platform import emulated_chip, platform
 
 Device = torch.device | str | int | None
 
@@ -58,6 +57,13 @@ class device:
         pass
 
 
+class device_of(device):
+    """The same, for the device of a tensor or a storage, if that is a `tpu` one."""
+
+    def __init__(self, obj: Any) -> None:
+        super().__init__(obj.device if obj.device.type == "tpu" else None)
+
+
 def init() -> None:
     """Start the runtime now, and not at the first use of the device."""
     core().ensure_started()
@@ -69,29 +75,6 @@ def is_initialized() -> bool:
 
 def is_in_bad_fork() -> bool:
     return bool(core().is_in_bad_fork())
-
-
-@dataclasses.dataclass(frozen=True)
-class DeviceProperties:
-    name: str
-    platform: str
-    total_memory: int
-
-
-def get_device_properties(device: Device = None) -> DeviceProperties:
-    check_device(device)
-    init()
-    from torchtpu.runtime import client
-
-    kind = client.device().device_kind
-    name = kind if platform() == "tpu" else f"XLA {platform()} stand-in ({kind})"
-    if chip := emulated_chip():
-        name += f", emulating {chip.name}"
-    return DeviceProperties(name, platform(), client.total_memory())
-
-
-def get_device_name(device: Device = None) -> str:
-    return get_device_properties(device).name
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:

@@ -12,6 +12,8 @@ from torchtpu.native import core
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **identity: Any) -> Any:
         check_device(device)
+        if identity.pop("pinned", None) is not None:
+            raise NotImplementedError("All streams feed one queue, so leave out `pinned`.")
         options: dict[str, Any] = identity or {"device": "tpu", "priority": priority}
         return super().__new__(cls, **options)
 

@@ -14,7 +14,7 @@ from torchtpu.distributed.pieces import Pieces
 from torchtpu.graph.executable import Executable
 from torchtpu.graph.program import Interface, Program
 from torchtpu.native import core
-from torchtpu.runtime import client, compiler, disk_cache, jax_internals, replicas
+from torchtpu.runtime import client, compiler, disk_cache, jax_internals, replicas, user_options
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.lru import Lru
 from torchtpu.runtime.notices import warn_once
@@ -31,7 +31,7 @@ _executables: Lru[tuple[int, Interface], Executable] = Lru(256)
 
 def executable_for(program: Program, interface: Interface) -> Executable:
     """Nothing is baked in, since slices' starts differ between ranks."""
-    key = program.digest, interface
+    key = user_options.name_with(program.digest), interface
     return _executables.get(key) or _executables.put(
         key, Executable(program, interface, _Joint(program, interface).execute, 0, 0)
     )
@@ -116,7 +116,8 @@ class _Forms:
         self._lowered = functools.cache(self._lower)
         # A step's digest covers its own group's ranks, so ranks compare the code that XLA gets.
         self._key = digest(program.digest, interface, team.layout)
-        self.name = int(disk_cache.load_plan(self._key) or self._name_of_code())
+        name = int(disk_cache.load_plan(self._key) or self._name_of_code())
+        self.name, self._options = user_options.name_with(name), user_options.current()
 
     def _name_of_code(self) -> int:
         name = digest(self._lowered(client.device()).program.as_text())
@@ -138,7 +139,7 @@ class _Forms:
     def compile(self, form: int) -> None:
         if form == _HAS_WHOLE and form not in self.compiled:
             devices = self.team.channel.devices
-            whole = replicas.executable(self.name, self._lowered, devices)
+            whole = replicas.executable(self.name, self._lowered, devices, self._options)
             self.compiled[form] = lambda given: jax_internals.launch_in_order(whole, given)
         elif form not in self.compiled:
             described = self._function(), self._program.argument_types(), self._interface.donated

@@ -65,6 +65,7 @@ _hooks = Hooks(
     choose_executable=tiers.choose_executable,
     upload=_upload,
     download=transfers.download,
+    begin_download=transfers.begin_download,
     bytes_on_device=client.bytes_on_device,
     explain=errors.explain,
 )

@@ -15,6 +15,7 @@ from torchtpu.eager.variants import Variant
 from torchtpu.graph.executable import Executable
 from torchtpu.graph.program import Interface, Program
 from torchtpu.native.protocol import Segment, Selection
+from torchtpu.runtime import user_options
 from torchtpu.runtime.lru import Lru
 
 # Repeats between two cuts of the tape say little: a growing cache gives each token its own shapes.
@@ -58,7 +59,8 @@ def choose_executable(segment: Segment, on_schedule: bool = False) -> Selection:
     wanted = program.interface(segment.live, segment.donatable)
     if joint_executable and any(step.collectives for step in program.steps):
         return Selection(joint_executable(program, wanted), is_final=True)
-    variants = _kept.variants_of(program.digest)
+    name = user_options.name_with(program.digest)
+    variants = _kept.variants_of(name)
     # Fusion changes rounding, so in these the switch must not depend on timing or on the disk.
     on_schedule |= _must_be_reproducible()
     is_hot, new = segment.changed_words is not None, None
@@ -68,14 +70,14 @@ def choose_executable(segment: Segment, on_schedule: bool = False) -> Selection:
     elif is_hot and best.may_bake:
         best.stop_baking()
         if not on_schedule and (baked := baking.when_hot(program, segment)):
-            new = Variant(program, best.interface._replace(baked=baked))
+            new = Variant(program, best.interface._replace(baked=baked), segment.origin)
             new.start(is_awaited=False, is_recompile=True)
     if new:
-        variants = _kept.keep(program.digest, [new, *variants][:_VARIANTS_KEPT])
+        variants = _kept.keep(name, [new, *variants][:_VARIANTS_KEPT])
     if not (usable := _best([each for each in variants if each.is_usable], wanted, segment)):
         return Selection(None, is_final=False)
     is_final = _is_ideal(usable, wanted) and usable is _best(variants, wanted, segment)
-    return usable.select(is_hot, is_final)
+    return usable.select(is_hot, is_final, segment.origin)
 
 
 def choose_and_wait(segment: Segment) -> Selection:
@@ -117,14 +119,15 @@ def _new_variant(
 ) -> Variant | None:
     if len(program.steps) == 1:
         baked = baking.from_the_start(program, segment, (v.interface.baked for v in variants))
-        return Variant(program, wanted._replace(baked=baked)).start(is_awaited=True)
+        return Variant(program, wanted._replace(baked=baked), segment.origin).start(is_awaited=True)
     seen = _sightings.get(program.digest) or _sightings.put(program.digest, _Sightings())
     seen.note(segment)
     is_too_large = len(program.slot_types) > _MOST_FUSED_VALUES and not seen.is_graph
     if is_too_large or not all(variant.is_usable for variant in variants):
         return None
     earlier = (slot for variant in variants for slot in variant.interface.outputs)
-    variant = Variant(program, program.interface([*{*wanted.outputs, *earlier}], wanted.donated))
+    interface = program.interface([*{*wanted.outputs, *earlier}], wanted.donated)
+    variant = Variant(program, interface, segment.origin)
     if seen.is_hot or (not on_schedule and variant.is_on_disk):
         return variant.start(is_awaited=on_schedule or variant.is_on_disk)
     return None

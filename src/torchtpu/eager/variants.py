@@ -7,8 +7,8 @@ from torchtpu.eager import baking
 from torchtpu.eager.compile_pool import Task
 from torchtpu.graph.executable import Executable
 from torchtpu.graph.program import Interface, Program
-from torchtpu.native.protocol import Selection
-from torchtpu.runtime import compiler, disk_cache
+from torchtpu.native.protocol import Origin, Selection
+from torchtpu.runtime import compile_log, compiler, disk_cache, user_options
 from torchtpu.runtime.notices import warn_once
 from torchtpu.runtime.statistics import totals
 
@@ -16,9 +16,10 @@ from torchtpu.runtime.statistics import totals
 class Variant:
     _task: Task[Executable | None]
 
-    def __init__(self, program: Program, interface: Interface) -> None:
-        self._program, self.interface = program, interface
-        self._key = program.digest, interface
+    def __init__(self, program: Program, interface: Interface, origin: Origin | None) -> None:
+        self._program, self.interface, self._origin = program, interface, origin
+        self._options = user_options.current()
+        self._key = user_options.name_with(program.digest), interface
         self._recompile: Task[Executable] | None = None
         self._has_been_selected = self._has_baked = False
         # What its executable takes in the host's memory, once there is one.
@@ -59,13 +60,14 @@ class Variant:
         if self._task.result:
             self._task.result.hot_after = 0
 
-    def select(self, is_hot: bool, is_final: bool) -> Selection:
+    def select(self, is_hot: bool, is_final: bool, origin: Origin | None) -> Selection:
         totals.first_launches += not self._has_been_selected
         self._has_been_selected, baked = True, self.interface.baked
         if not (executable := self._task.result):
             return Selection(None, is_final, self._task, baked)
         if is_hot and executable.hot_after and not (self._recompile or self.may_bake):
             totals.programs["recompiled"] += 1
+            self._origin = origin
             self._trace()
             self._recompile = Task(functools.partial(self._compile, False), is_awaited=False)
         if not self._recompile:
@@ -102,18 +104,21 @@ class Variant:
             return loaded or self._compile(len(steps) == 1 and not steps[0].runs_alone)
 
     def _load(self) -> Executable | None:
-        found = disk_cache.load(self._key)
+        if not disk_cache.has(self._key):
+            return None
+        with compile_log.noting("load", self._program.name, self._origin):
+            found = disk_cache.load(self._key)
         return found and self._executable(*found)
 
     def _compile(self, may_be_quick: bool) -> Executable:
         function = self._program.function(self.interface.outputs, self.interface.baked)
-        loaded, hot_after = compiler.compile_function(
-            function, self._program.argument_types(), self.interface.donated, may_be_quick
-        )
+        described = function, self._program.argument_types(), self.interface.donated
+        with compile_log.noting("compile", self._program.name, self._origin):
+            loaded, hot_after = compiler.compile_function(*described, may_be_quick, self._options)
         return self._executable(hot_after, loaded, disk_cache.store(self._key, hot_after, loaded))
 
     def _executable(self, hot_after: int, loaded: Any, serialized_bytes: int) -> Executable:
         self.nbytes = serialized_bytes
         hot_after = baking.LAUNCHES_BEFORE_BAKING if self.may_bake else hot_after
         launch = loaded.execute_sharded, loaded.get_compiled_memory_stats().temp_size_in_bytes
-        return Executable(self._program, self.interface, *launch, hot_after)
+        return Executable(self._program, self.interface, *launch, hot_after, loaded)

@@ -38,6 +38,7 @@ def plan(captured: Captured) -> Record:
         host_on_tpu=next((step.host_on_tpu for step in steps if step.host_on_tpu), None),
         collectives=[call for step in steps for call in step.collectives],
         parts=steps,
+        origins_of_parts=captured.origins,
         has_steady_starts=not captured.is_padded,
     )
     return Record(

@@ -24,7 +24,9 @@ class Executable:
         execute: Any,
         temporary_bytes: int,
         hot_after: int,
+        loaded: Any = None,
     ) -> None:
+        self.name, self.loaded = program.name, loaded
         self.outputs, self.donated = interface.outputs, interface.donated
         self.execute = execute
         self.hot_after = hot_after

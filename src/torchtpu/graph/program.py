@@ -15,6 +15,8 @@ from torchtpu.graph.views import abstract
 from torchtpu.native.protocol import Baked, BufferType
 from torchtpu.runtime.digest import digest
 
+POSITION_MARK = "#"
+
 
 class Interface(NamedTuple):
     """Which slots a program returns, and which inputs lend their memory to the first of them."""
@@ -108,8 +110,11 @@ class Program:
         def at(slots: Sequence[int]) -> list[Array]:
             return [values[slot] if slot >= 0 else inputs[-1 - slot] for slot in slots]
 
-        for step, slots in self.calls:
-            results, verdicts = step(*at(slots), *itertools.islice(scalars, sum(step.scalars_used)))
+        for position, (step, slots) in enumerate(self.calls):
+            operands = *at(slots), *itertools.islice(scalars, sum(step.scalars_used))
+            # Many modules share a program, so a profile finds an op's scopes by its position.
+            with jax.named_scope(f"{step.name}{POSITION_MARK}{position}"):
+                results, verdicts = step(*operands)
             values += results
             passed += verdicts
         return at(outputs), passed

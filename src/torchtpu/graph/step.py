@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from torchtpu.native.protocol import BufferType
+from torchtpu.native.protocol import BufferType, Origin
 from torchtpu.ops.kit.context import Check
 
 
@@ -45,6 +45,7 @@ class Step:
     collectives: Sequence[tuple[str, tuple[int, ...]]] = ()
     # The steps within, if it is a capture.
     parts: Sequence["Step"] = ()
+    origins_of_parts: Sequence[Origin | None] = ()
 
     def __call__(self, *operands: Array) -> tuple[list[Array], list[Array]]:
         """From buffers and used scalars to new buffers, and whether each check passed."""

@@ -123,6 +123,10 @@ class Access:
         return 0 in self.view.sizes
 
     @property
+    def is_retyped(self) -> bool:
+        return self.view.dtype != self.buffer.dtype
+
+    @property
     def start_count(self) -> int:
         if self.box is None:
             return 0 if self.is_empty else 2
@@ -136,7 +140,7 @@ class Access:
 
     @property
     def written_type(self) -> BufferType:
-        if self.view.dtype == self.buffer.dtype:
+        if not self.is_retyped:
             return self.buffer
         if self.is_whole:
             return self.view.buffer_type
@@ -157,7 +161,7 @@ def locate(buffer: BufferType, view: Geometry, offset: int, **flags: Any) -> Loc
             f"A tpu tensor of size {list(view.sizes)} needs {needed} bytes of storage, but its "
             f"storage has {buffer.nbytes}. If the storage was resized, resize it back first."
         )
-    shape = _retyped_shape(buffer, view.dtype)
+    shape = retyped_shape(buffer, view.dtype)
     runs = _runs(view)
     for frame in (shape, _frame_from_strides(math.prod(shape), runs)):
         starts = [int(start) for start in np.unravel_index(offset, frame)] if frame else []
@@ -234,7 +238,7 @@ def _fit(frame: Shape, runs: Sequence[tuple[int, int]]) -> tuple[Axis, ...] | No
     return None if pending else tuple(box)
 
 
-def _retyped_shape(buffer: BufferType, dtype: torch.dtype) -> Shape:
+def retyped_shape(buffer: BufferType, dtype: torch.dtype) -> Shape:
     if buffer.dtype.itemsize == dtype.itemsize:
         return buffer.shape
     return (-(-buffer.nbytes // dtype.itemsize),)
@@ -319,7 +323,7 @@ def in_memory_order(view: Geometry, value: Array) -> Array:
 
 def _framed(access: Access, buffer: Array, dtype: np.dtype) -> Array:
     if access.box is None:
-        frame: Shape = (math.prod(_retyped_shape(access.buffer, access.view.dtype)),)
+        frame: Shape = (math.prod(retyped_shape(access.buffer, access.view.dtype)),)
     else:
         frame = tuple(axis.length for axis in access.box)
     return reinterpret(resized(buffer, access.buffer.shape), dtype, frame)

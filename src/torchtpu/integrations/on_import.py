@@ -24,6 +24,7 @@ _PYTORCH = {
     "torch.nn.parallel.data_parallel": "data_parallel",
     "torch.nn.parallel.distributed": "ddp",
     "torch.storage": "storage",
+    "torch.utils.dlpack": "dlpack",
 }
 # For each of another library's modules, a file here and the function that is given the module.
 _LIBRARIES = {

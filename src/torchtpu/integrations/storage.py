@@ -1,6 +1,11 @@
-"""Storage methods that PyTorch runs on a raw address, which a `tpu` storage does not have."""
+"""The places where PyTorch follows a storage's raw address."""
+
+from typing import Any
 
 import torch
+
+from torchtpu.integrations.patching import around
+from torchtpu.native import core
 
 _byteswap_on_host = torch.UntypedStorage._byteswap
 
@@ -14,3 +19,10 @@ def _byteswap(storage: torch.UntypedStorage, element_size: int) -> None:
 
 
 torch.UntypedStorage._byteswap = _byteswap  # type: ignore[assignment, method-assign]
+
+
+@around(torch.Tensor, "_typed_storage")
+def _(original: Any, tensor: torch.Tensor) -> Any:
+    """Pickling reads a storage with no op, which would have waited for a non-blocking copy."""
+    core().finish_copies_to(tensor)
+    return original(tensor)

@@ -34,6 +34,8 @@ class Core(Protocol):
         """None follows PyTorch's setting."""
     def exchange_computes_known(self, does: bool, /) -> bool:
         """Whether the host works out small integer ops whose inputs it knows."""
+    def set_compiler_options(self, digest: int, /) -> None:
+        """Executables are chosen anew for each digest."""
     def set_memory_size(self, total: int, limit: int, /) -> None: ...
     def set_most_bytes_ahead(self, nbytes: int, /) -> None: ...
     def set_has_tpu_limits(self, has_them: bool, /) -> None: ...
@@ -43,6 +45,10 @@ class Core(Protocol):
         """Launches all that has been recorded, and waits only for compiles."""
     def launch_due(self) -> None: ...
     def synchronize(self) -> None: ...
+    def drain(self) -> None:
+        """Waits for the device, but keeps its errors for later."""
+    def finish_copies_to(self, tensor: torch.Tensor, /) -> None:
+        """Waits for the non-blocking copies to a CPU tensor's storage."""
     def exchange_in_graph(self, is_inside: bool, /) -> bool:
         """This thread's ops become one program, for as long as it is inside."""
     def forget_executables(self) -> None: ...
@@ -78,6 +84,12 @@ class Core(Protocol):
         """A place is a dict, list or cell, a key, and a value. The caller keeps them alive."""
     def ambient_settings(self) -> int:
         """A hash of this thread's settings that change what a step records, such as autocast."""
+
+    # Profiles
+    def watch_origins(self, watches: bool, /) -> None:
+        """Calls nest."""
+    def exchange_keeps_launches(self, keeps: bool, /) -> list[protocol.Launch]:
+        """Gives those that were kept since the last call."""
 
     # JAX's arrays. Nothing else may hold either buffer.
     def export_buffer(self, tensor: torch.Tensor, /) -> Any: ...

@@ -1,5 +1,7 @@
 """Ops in our own namespace, which reach the recorder as ATen's do."""
 
+import functools
+
 import torch
 from torch._ops import OpOverload
 
@@ -14,4 +16,15 @@ def define_op(schema: str) -> OpOverload:
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     core().claim("torchtpu", [name])
     op: OpOverload = getattr(torch.ops.torchtpu, name).default
+    return op
+
+
+@functools.cache
+def barrier() -> OpOverload:
+    """Its lowering imports JAX, but Dynamo may meet it before that."""
+    name = _library.define("optimization_barrier(Tensor[] inputs) -> Tensor[]")
+    core().claim("torchtpu", [name])
+    op: OpOverload = torch.ops.torchtpu.optimization_barrier.default
+    _library.impl(op, lambda inputs: [*map(torch.empty_like, inputs)], "Meta")
+    torch.library.register_autograd(op, lambda _, grads: grads, lib=_library)
     return op

@@ -209,6 +209,49 @@ class Retry:
 Plan = Record | Redirect | Split | Resize | Retry
 
 
+# Profiles. Times are nanoseconds since the epoch.
+
+
+class Origin(NamedTuple):
+    """Where an op comes from. It is known only during a profile or a capture."""
+
+    # The modules and named scopes around it, outermost first.
+    scopes: tuple[str, ...]
+    # The user's file and line.
+    line: str
+    # The number that `torch.profiler` has for it, or 0.
+    event: int
+
+
+class Scope(Protocol):
+    def leave(self) -> None: ...
+
+
+class Launch(NamedTuple):
+    executable: Any
+    # Each node's step.
+    calls: Sequence[tuple[Any, Origin | None]]
+    time: int
+    event: int
+
+
+class Activity(NamedTuple):
+    """An event for `torch.profiler`. Its texts go into JSON as they are."""
+
+    name: str
+    start: int
+    end: int
+    # The host's event that caused it, or 0.
+    event: int
+    # None for the device.
+    thread: int | None
+    details: dict[str, str]
+
+
+class Profile(Protocol):
+    def stop(self) -> Sequence[Activity]: ...
+
+
 # Launches. Slots number a segment's values: input i is -1 - i, and outputs count up from 0.
 
 
@@ -225,6 +268,8 @@ class Segment(NamedTuple):
     # Set once its executable has been launched `hot_after` times: the words that have varied.
     changed_words: Sequence[int] | None
     is_graph: bool
+    # Of its first node.
+    origin: Origin | None
 
 
 class Uploader(Protocol):
@@ -350,6 +395,7 @@ class Captured(NamedTuple):
     # Each has the slot that ends up in the storage, which may be an input's.
     outputs: Sequence[tuple[int, BufferType, int]]
     is_padded: bool
+    origins: Sequence[Origin | None]
 
 
 class Fingerprint(NamedTuple):
@@ -421,6 +467,11 @@ class EarlyHooks:
     set_eval_frame: Callable[[Any], Any]
     # Gets `keep_graph`.
     new_graph: Callable[[bool], Graph]
+    # For `torch.profiler`, with the text of its `custom_profiler_config`.
+    start_profile: Callable[[str], Profile]
+    origin_of_op: Callable[[int], Origin]
+    # For a `record_function`.
+    enter_scope: Callable[[str], Scope]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -442,6 +493,8 @@ class Hooks:
     upload: Callable[[memoryview, torch.dtype, Sequence[int]], Buffer]
     # Gives the bytes, as an object with Python's buffer protocol.
     download: Callable[[Buffer], Any]
+    # Gives what `download` takes later, in the buffer's place. Like a buffer, it has `is_ready`.
+    begin_download: Callable[[Buffer], Any]
     bytes_on_device: Callable[[torch.dtype, Sequence[int]], int]
     # Turns the exception of a launch into the one that the user gets.
     explain: Callable[[Exception], Exception]

@@ -17,11 +17,11 @@ from torchtpu.eager import host_work, startup
 from torchtpu.graph.views import Geometry, abstract
 from torchtpu.native import core
 from torchtpu.ops.kit.numerics import is_exact
-from torchtpu.preflight import locations, phantoms
+from torchtpu.preflight import phantoms
 from torchtpu.preflight.ledger import Ledger, observing
 from torchtpu.preflight.meta_tensors import MetaOnDevice, as_meta, reachable_tensors
 from torchtpu.preflight.sizing import Estimate
-from torchtpu.runtime import transfers
+from torchtpu.runtime import locations, transfers
 from torchtpu.runtime.chips import chip_named
 
 

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtpu.graph.interpreter import storage_of
 from torchtpu.graph.views import Geometry
-from torchtpu.preflight.locations import is_users
+from torchtpu.runtime.locations import is_users
 
 _META, _TPU = torch.device("meta"), torch.device("tpu")
 

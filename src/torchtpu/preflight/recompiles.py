@@ -9,8 +9,8 @@ import torch
 from torch._ops import OpOverload
 
 from torchtpu.ops.kit.trees import map_leaves
-from torchtpu.preflight.locations import Location
 from torchtpu.preflight.report import Finding
+from torchtpu.runtime.locations import Location
 
 # Within one iteration, a loop over a model's parameters meets a few shapes.
 _MANY_IN_ONE_ITERATION = 8

@@ -16,13 +16,14 @@ import torch
 
 from torchtpu import device
 from torchtpu.eager import startup
-from torchtpu.preflight import cuda_only, locations
+from torchtpu.preflight import cuda_only
 from torchtpu.preflight.ledger import Ledger
-from torchtpu.preflight.locations import Location
 from torchtpu.preflight.report import Finding, Report
 from torchtpu.preflight.steps import LimitReached, StepCounter
 from torchtpu.preflight.watcher import Watcher
+from torchtpu.runtime import locations
 from torchtpu.runtime.chips import chip_named
+from torchtpu.runtime.locations import Location
 
 _SECONDS_BETWEEN_PROGRESS = 2.0
 

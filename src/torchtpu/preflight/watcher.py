@@ -11,14 +11,14 @@ from torch._ops import OpOverload
 from torchtpu.eager import fallback, planner, startup, tiers
 from torchtpu.graph.step import Step
 from torchtpu.native.protocol import Kernel, Plan, PlanRequest, Record, Redirect
-from torchtpu.preflight import locations, matmuls
+from torchtpu.preflight import matmuls
 from torchtpu.preflight.ledger import Launches, Ledger, observing
-from torchtpu.preflight.locations import Location
 from torchtpu.preflight.recompiles import Recompiles
 from torchtpu.preflight.report import Finding
 from torchtpu.preflight.steps import StepCounter
-from torchtpu.runtime import transfers
+from torchtpu.runtime import locations, transfers
 from torchtpu.runtime.chips import format_bytes
+from torchtpu.runtime.locations import Location
 
 _READS_IN_A_LOOP = 3
 _DOUBLES = (torch.float64, torch.complex128)

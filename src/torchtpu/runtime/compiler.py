@@ -8,7 +8,7 @@ import jax
 import jax.extend.core
 import numpy as np
 
-from torchtpu.runtime import client, cpu_rules, effort, emulation, jax_internals
+from torchtpu.runtime import client, cpu_rules, effort, emulation, jax_internals, user_options
 from torchtpu.runtime.platform import emulated_chip
 from torchtpu.runtime.statistics import totals
 
@@ -111,14 +111,16 @@ def compile_function(
     arguments: Sequence[jax.ShapeDtypeStruct],
     donated: Sequence[int],
     may_be_quick: bool = False,
+    given: user_options.Options = (),
 ) -> tuple[Any, int]:
     """The executable, and the launches after which to compile it again, or 0 for never."""
     start, on_cpu = time.perf_counter(), client.device().platform == "cpu"
     try:
         lowered, options, jaxpr = lower(function, arguments, donated, client.device())
+        may_be_quick &= not given
         is_quick, hot_after = effort.first_effort(jaxpr, on_cpu) if may_be_quick else effort.FULL
         if is_quick:
             options |= _QUICK_CPU_OPTIONS if on_cpu else _QUICK_OPTIONS
-        return lowered.compile(options).runtime_executable(), hot_after
+        return lowered.compile(options | dict(given)).runtime_executable(), hot_after
     finally:
         totals.compile_seconds += time.perf_counter() - start

@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax._src import compiler, config, core, distributed
 from jax._src.interpreters import mlir, partial_eval
-from jax._src.lib import _jax, lapack, xla_client
+from jax._src.lib import _jax, _profiler, lapack, xla_client
 
 # No thread has this id.
 _COLLECTIVE_STREAM = -7
@@ -59,6 +59,14 @@ def tpu_info_by_default(kind: str, cores: int) -> AbstractContextManager[Any]:
     version: Any = tpu_info.chip_version_from_device_kind(kind)
     describe = functools.partial(tpu_info.get_tpu_info_for_chip, version, cores)
     return mock.patch.dict(tpu_info.registry, {jax.local_devices()[0].device_kind: describe})
+
+
+def tpu_core(kind: str) -> Any:
+    """JAX's facts about one core of a kind of device, or None if it knows none."""
+    from jax._src.pallas.mosaic import tpu_info
+
+    version = tpu_info.chip_version_from_device_kind(kind)
+    return version and tpu_info.get_tpu_info_for_chip(version, 1)
 
 
 def serialize(executable: Any) -> bytes:
@@ -131,6 +139,11 @@ def launch_in_order(executable: Any, arguments: list[jax.Array]) -> list[jax.Arr
     with xla_client.execution_stream_id(_COLLECTIVE_STREAM):
         results = executable.execute_sharded(arguments)
     return [shards[0] for shards in results.disassemble_into_single_device_arrays()]
+
+
+def start_tracing(options: jax.profiler.ProfileOptions) -> Any:
+    """Unlike `jax.profiler.start_trace`, its `stop()` gives the bytes and writes no file."""
+    return _profiler.ProfilerSession(options)
 
 
 def never_destroy(item: object) -> None:

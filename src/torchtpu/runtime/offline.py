@@ -9,7 +9,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from torchtpu.runtime import compiler, tpu_host
+from torchtpu.runtime import compiler, tpu_host, user_options
 from torchtpu.runtime.chips import Chip
 
 _WITHOUT_A_CHIP = {
@@ -42,4 +42,4 @@ def compile_function(
     is_quick: bool = False,
 ) -> jax.stages.Compiled:
     lowered, options, _ = compiler.lower(function, arguments, donated, devices(chip)[0])
-    return lowered.compile(options | (_QUICK if is_quick else {}))
+    return lowered.compile(options | (_QUICK if is_quick else {}) | dict(user_options.current()))

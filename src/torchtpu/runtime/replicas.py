@@ -4,11 +4,24 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torchtpu.runtime import client, compiler, disk_cache, jax_internals
+from torchtpu.runtime import (
+    client,
+    compile_log,
+    compiler,
+    disk_cache,
+    jax_internals,
+    origins,
+    user_options,
+)
 from torchtpu.runtime.statistics import totals
 
 
-def executable(name: int, lower: Callable[[Any], compiler.Lowered], devices: Sequence[Any]) -> Any:
+def executable(
+    name: int,
+    lower: Callable[[Any], compiler.Lowered],
+    devices: Sequence[Any],
+    given: user_options.Options = (),
+) -> Any:
     """`lower` gets this rank's device. One rank of a host compiles, and the others then load."""
     # A TPU's program depends on where its chips lie.
     key = name, len(devices) if devices[0].platform == "cpu" else [each.id for each in devices]
@@ -19,7 +32,8 @@ def executable(name: int, lower: Callable[[Any], compiler.Lowered], devices: Seq
             return found[1]
         start = time.perf_counter()
         program, options, _ = lower(client.device())
-        compiled = jax_internals.compile_replicas(program, options, devices)
+        with compile_log.noting("compile", "collectives", origins.of_op(0)):
+            compiled = jax_internals.compile_replicas(program, options | dict(given), devices)
         totals.programs["compiled"] += 1
         totals.compile_seconds += time.perf_counter() - start
         disk_cache.store(key, None, compiled)

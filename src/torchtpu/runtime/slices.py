@@ -30,7 +30,9 @@ class Member(NamedTuple):
 
 
 def variables_for(rank: int, members: Sequence[Member]) -> dict[str, str]:
-    return tpu_host.variables_for_one_chip(_position(rank, members), _bounds(len(members))) | {
+    return tpu_host.variables_for_one_chip(
+        _position(rank, members), bounds(len(members), find_chips()[0])
+    ) | {
         "TPU_PROCESS_ADDRESSES": ",".join(f"{member.address}:{member.port}" for member in members),
         "TPU_PROCESS_PORT": str(members[rank].port),
         "CLOUD_TPU_TASK_ID": str(rank),
@@ -43,7 +45,7 @@ def launch_variables(hosts: Sequence[str], ranks_per_host: int) -> dict[str, str
     ranks = max(len(hosts), 1) * ranks_per_host
     variables = {"WORLD_SIZE": str(ranks), "NNODES": str(max(len(hosts), 1)), "NODE_RANK": "0"}
     if find_chips():
-        variables["TORCH_TPU_TOPOLOGY"] = ",".join(map(str, _bounds(ranks)))
+        variables["TORCH_TPU_TOPOLOGY"] = ",".join(map(str, bounds(ranks, find_chips()[0])))
     if len(hosts) < 2:
         with socket.create_server(("127.0.0.1", 0)) as server:
             port = server.getsockname()[1]
@@ -74,8 +76,7 @@ def _position(rank: int, members: Sequence[Member]) -> int:
     return members[rank].chips.index(taken[rank])
 
 
-def _bounds(ranks: int) -> tuple[int, ...]:
-    generation = find_chips()[0]
+def bounds(ranks: int, generation: str) -> tuple[int, ...]:
     per_chip = 2 if generation == "v7x" and ranks > 1 else 1
     shapes = {1: (1,), **_SHAPES.get(generation, {})}
     # Google's name for it has commas, and a fourth number for the ranks on each chip.

@@ -1,6 +1,7 @@
 """Moves whole buffers between the host and the device."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,13 +20,28 @@ def upload(data: memoryview, dtype: torch.dtype, shape: Sequence[int]) -> jax.Ar
         raise explain(error) from None
 
 
-def download(buffer: jax.Array) -> np.ndarray:
+class _Transfer(NamedTuple):
+    """An array keeps its host copy, so this one shares the buffer and is dropped afterwards."""
+
+    array: Any
+
+    def is_ready(self) -> bool:
+        return self.array.is_ready()
+
+
+def begin_download(buffer: Any) -> Any:
+    if client.device().platform == "cpu" or not isinstance(buffer, jax.Array):
+        return buffer
+    array = jax.make_array_from_single_device_arrays(buffer.shape, buffer.sharding, [buffer])
+    array.copy_to_host_async()
+    return _Transfer(array)
+
+
+def download(buffer: Any) -> np.ndarray:
     """The buffer's bytes. They may alias the device's memory."""
     try:
-        if client.device().platform != "cpu":  # An array keeps its host copy, so use a passing one.
-            buffer = jax.make_array_from_single_device_arrays(
-                buffer.shape, buffer.sharding, [buffer]
-            )
-        return np.ascontiguousarray(buffer).reshape(-1).view(np.uint8)
+        source = begin_download(buffer)
+        array = source.array if isinstance(source, _Transfer) else source
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     except jax.errors.JaxRuntimeError as error:
         raise explain(error) from None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchtpu.graph.views import Access, Axis, Geometry
+from torchtpu.graph.views import Access, Axis, Geometry, retyped_shape
 from torchtpu.native.protocol import Shape
 from torchtpu.ops.kit import extents
 from torchtpu.ops.kit.extents import Dim, Factor
@@ -101,14 +101,16 @@ def _window(argument: Argument, number: int, choose_bound: ChooseBound) -> Windo
     is_free = access.is_blank and not access.bounds
     if is_free and (access.is_empty or access.is_whole or not argument.is_written):
         return None
-    is_plain = access.view.dtype == access.buffer.dtype and not (access.is_conj or access.is_neg)
-    if access.box is None or not is_plain:
+    # A pool of bytes may be viewed as another type, but then has no padding of its own.
+    changes_bytes = access.is_retyped and (access.bounds or access.view.dtype == torch.bool)
+    if access.box is None or changes_bytes or access.is_conj or access.is_neg:
         raise Unsupported("a view is not a plain slice of its storage")
     if any(axis.length > _LONGEST_AXIS for axis in access.box):
         raise Unsupported("its storage is too large")
     if argument.is_written and access.view.is_expanded:
         raise Unsupported("it writes through a view that has repeats")
-    pairs = zip(access.buffer.shape, argument.bounds, strict=True)
+    shape = retyped_shape(access.buffer, access.view.dtype)
+    pairs = zip(shape, [0] * len(shape) if access.is_retyped else argument.bounds, strict=True)
     axes = tuple(factor for size, bound in pairs for factor in extents.padded(size, bound))
     frame = layouts.regroup(axes, [axis.length for axis in access.box])
     slices = (

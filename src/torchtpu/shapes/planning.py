@@ -13,7 +13,7 @@ from jax import Array
 from torchtpu.graph import saved_plans, tracing
 from torchtpu.graph.rules import split_arguments
 from torchtpu.graph.signature import Signature
-from torchtpu.graph.views import Geometry
+from torchtpu.graph.views import Access, Geometry, abstract, reinterpret, retyped_shape
 from torchtpu.native import core
 from torchtpu.native.protocol import (
     BufferType,
@@ -149,7 +149,9 @@ def _with_true_sizes(
 ) -> Record:
     chosen, count = choice.recipe, len(signature.tensors)
     types = {
-        tensor.alias: layout.written_type(tensor.meta.dtype)
+        tensor.alias: tensor.access.written_type
+        if _keeps_its_type(tensor.access, layout)
+        else layout.written_type(tensor.meta.dtype)
         for tensor, layout in zip(signature.tensors, chosen.arguments, strict=True)
         if any(tensor.meta is target for target in tensors_in(signature.written()))
     }
@@ -179,6 +181,11 @@ def _with_true_sizes(
     )
 
 
+def _keeps_its_type(access: Access, layout: recipe.ArgumentLayout) -> bool:
+    """Of a buffer that is written, in part, through a view of another type."""
+    return access.is_retyped and layout.window is not None and not layout.replaces_buffer
+
+
 class _PaddedBuffers(tracing.Buffers):
     def __init__(self, signature: Signature, chosen: Recipe, key: int) -> None:
         super().__init__(signature)
@@ -194,14 +201,27 @@ class _PaddedBuffers(tracing.Buffers):
 
     def read(self, number: int, buffer: Array | None, starts: Sequence[Array]) -> Array:
         layout = self._recipe.arguments[number]
-        x = layout.read(buffer, starts, jax_dtype(self.accesses[number].view.dtype))
+        x = layout.read(
+            self._as_viewed(number, buffer), starts, jax_dtype(self.accesses[number].view.dtype)
+        )
         return layout.masked(x)
 
     def write(
         self, number: int, buffer: Array | None, starts: Sequence[Array], value: Array
     ) -> tuple[Array, BufferType]:
-        new = self._recipe.arguments[number].write(buffer, starts, value)
-        return new, BufferType(self.accesses[number].view.dtype, new.shape)
+        access, layout = self.accesses[number], self._recipe.arguments[number]
+        new = layout.write(self._as_viewed(number, buffer), starts, value)
+        if _keeps_its_type(access, layout):
+            stored = abstract(access.written_type)
+            return reinterpret(new, stored.dtype, stored.shape), access.written_type
+        return new, BufferType(access.view.dtype, new.shape)
+
+    def _as_viewed(self, number: int, buffer: Array | None) -> Array | None:
+        access = self.accesses[number]
+        if buffer is None or not access.is_retyped or not self._recipe.arguments[number].window:
+            return buffer
+        shape = retyped_shape(access.buffer, access.view.dtype)
+        return reinterpret(buffer, jax_dtype(access.view.dtype), shape)
 
     def store(self, position: int, geometry: Geometry, value: Array) -> Array:
         shape: Shape = geometry.sizes

@@ -10,7 +10,9 @@
 #include "device/generator.h"
 #include "device/registration.h"
 #include "launch/backend.h"
+#include "launch/downloads.h"
 #include "launch/launcher.h"
+#include "profile/origins.h"
 #include "record/recorder.h"
 
 namespace torchtpu {
@@ -37,6 +39,8 @@ void register_backend(py::handle early_hooks) {
   register_tensor_kernels();
   register_autocast();
   register_refusals();
+  register_downloads();
+  register_profiler();
   library("_").fallback(torch::CppFunction::makeFromBoxedFunction<run_unclaimed>());
 }
 
@@ -78,6 +82,10 @@ void set_spmd(bool is_inside) {
     flush_and_report();
   }
   settings.is_spmd = is_inside;
+}
+
+void finish_copies_to(const at::Tensor& tensor) {
+  if (has_downloads() && tensor.is_cpu()) wait_for_downloads_to(storage_of(tensor));
 }
 
 double elapsed_time(py::handle start, py::handle end) {
@@ -135,6 +143,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("set_mode", set_mode);
   define("exchange_precision", exchange_precision);
   module.def("exchange_computes_known", [](bool does) { return settings.computes_known.exchange(does); });
+  module.def("set_compiler_options", [](int64_t digest) { settings.compiler_options = digest; });
   define("set_memory_size", set_memory_size);
   module.def("set_most_bytes_ahead", [](size_t nbytes) { settings.most_bytes_ahead = nbytes; });
   module.def("set_has_tpu_limits", [](bool has) { has_tpu_limits = has; });
@@ -142,6 +151,8 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("flush", torchtpu::flush);
   define("launch_due", launch_due);
   define("synchronize", synchronize);
+  define("drain", drain);
+  define("finish_copies_to", finish_copies_to);
   define("exchange_in_graph", exchange_in_graph);
   define("forget_executables", forget_executables);
   module.def("counters", [] {
@@ -171,6 +182,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
       .def("fingerprint", &Replay::fingerprint)
       .def("segment", &Replay::segment)
       .def("has_refused", &Replay::has_refused);
+
+  define("watch_origins", watch_origins);
+  define("exchange_keeps_launches", exchange_keeps_launches);
 
   define("export_buffer", export_buffer);
   define("import_buffer", import_buffer);

@@ -21,6 +21,9 @@ void set_early_hooks(py::handle early) {
   current_hooks.start = early.attr("start");
   current_hooks.set_eval_frame = early.attr("set_eval_frame");
   current_hooks.new_graph = early.attr("new_graph");
+  current_hooks.start_profile = early.attr("start_profile");
+  current_hooks.origin_of_op = early.attr("origin_of_op");
+  current_hooks.enter_scope = early.attr("enter_scope");
 }
 
 void set_hooks(py::handle later) {
@@ -35,6 +38,7 @@ void set_hooks(py::handle later) {
   current_hooks.choose_executable = later.attr("choose_executable");
   current_hooks.upload = later.attr("upload");
   current_hooks.download = later.attr("download");
+  current_hooks.begin_download = later.attr("begin_download");
   current_hooks.bytes_on_device = later.attr("bytes_on_device");
   current_hooks.explain = later.attr("explain");
 }

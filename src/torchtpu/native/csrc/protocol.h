@@ -43,10 +43,10 @@ T field(py::handle object, const char* name) {
 py::tuple shape_to_python(c10::IntArrayRef shape);
 
 struct Hooks {
-  py::object start, set_eval_frame, new_graph;
+  py::object start, set_eval_frame, new_graph, start_profile, origin_of_op, enter_scope;
   py::object find_operator, describe_parameters, describe_view, is_host_work, make_plan, run_unclaimed;
   py::object plan_replay, pad_buffer;
-  py::object choose_executable, upload, download, bytes_on_device, explain;
+  py::object choose_executable, upload, download, begin_download, bytes_on_device, explain;
 };
 
 const Hooks& hooks();

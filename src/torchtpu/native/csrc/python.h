@@ -17,6 +17,7 @@ using PyRef = std::shared_ptr<PyObject>;
 
 PyRef hold(py::object object);
 inline py::handle handle(const PyRef& reference) { return reference.get(); }
+inline py::handle handle_or_none(const PyRef& reference) { return reference ? reference.get() : Py_None; }
 
 // Frees what dropped references held. Needs the GIL, and may run finalizers.
 void release_dropped();

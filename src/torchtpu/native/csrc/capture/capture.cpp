@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include "launch/failures.h"
+#include "profile/origins.h"
 
 namespace torchtpu {
 
@@ -16,12 +17,14 @@ void Capture::begin(bool seeks_padding) {
   at::autocast::clear_cache();  // Or a weight that was cast earlier would never be cast again.
   active_ = new Capture(seeks_padding);
   owner_ = current_thread();
+  watch_origins(true);  // A later profile sees only the replays.
 }
 
 std::unique_ptr<Capture> Capture::end() {
   TORCH_CHECK(current(), "tpu is not capturing on this thread. Call capture_begin() first.");
   at::autocast::clear_cache();
   owner_ = 0;
+  watch_origins(false);
   std::unique_ptr<Capture> capture(std::exchange(active_, nullptr));
   for (GeneratorUse& use : capture->operations.generators) {
     use.distance = use.generator.get_offset() - use.first_offset;

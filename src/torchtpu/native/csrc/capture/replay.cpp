@@ -7,6 +7,7 @@
 #include "device/copy.h"
 #include "launch/failures.h"
 #include "launch/launcher.h"
+#include "profile/origins.h"
 #include "launch/segment.h"
 
 namespace torchtpu {
@@ -151,7 +152,8 @@ void Replay::plan(Capture& capture) {
   }
   std::ranges::stable_sort(written, {}, [](const auto& item) { return std::get<0>(item); });
 
-  py::list read, outputs;
+  py::list read, outputs, places;
+  for (const Node* node : nodes) places.append(handle_or_none(node->origin));
   for (const Value* input : inputs) {
     const Shadow& shadow = *origins.at(input);
     read.append(py::make_tuple(bind(shadow.older), input_types_.emplace_back(shadow.type_before).to_python()));
@@ -160,7 +162,8 @@ void Replay::plan(Capture& capture) {
   PlanningScope scope;
   const bool is_padded = std::ranges::any_of(nodes, [](const Node* node) { return node->plan->is_padded; });
   plan_ = std::make_shared<Plan>(hooks().plan_replay(protocol("Captured")(
-      "calls"_a = segment.calls_to_python(), "inputs"_a = read, "outputs"_a = outputs, "is_padded"_a = is_padded)));
+      "calls"_a = segment.calls_to_python(), "inputs"_a = read, "outputs"_a = outputs, "is_padded"_a = is_padded,
+      "origins"_a = places)));
 }
 
 void Replay::watch(const std::vector<at::Tensor>& tensors) {
@@ -250,6 +253,7 @@ std::vector<at::Tensor> Replay::append(const std::vector<at::Tensor>& given,
   }
   Scalars scalars = next_scalars(numbers, is_first);
   if (plan_->step) {
+    PyRef origin = origin_of_op();
     std::lock_guard lock(tape.mutex);
     for (size_t i = 0; i < bindings_.size(); ++i) {
       // The last replay's results make room for the new ones.
@@ -259,6 +263,7 @@ std::vector<at::Tensor> Replay::append(const std::vector<at::Tensor>& given,
     node.thread = current_thread();
     node.storages_before = storages_made;
     node.scalars = std::move(scalars);
+    node.origin = std::move(origin);
     node.connect(plan_, cells);
     tape.finish_replay();
   }

@@ -7,6 +7,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "capture/capture.h"
+#include "launch/downloads.h"
 #include "launch/launcher.h"
 #include "record/known.h"
 
@@ -46,13 +47,6 @@ class RecentUploads {
   size_t nbytes_ = 0;
 };
 auto& recent_uploads = immortal<RecentUploads>();
-
-// A copy of a dense tensor's bytes that no mode or subclass sees being made.
-at::Tensor bytes_of(const at::Tensor& dense) {
-  at::Tensor bytes(at::detail::empty_cpu({static_cast<int64_t>(dense.nbytes())}, at::kByte));
-  std::memcpy(bytes.mutable_data_ptr(), dense.const_data_ptr(), dense.nbytes());
-  return bytes;
-}
 
 ValuePtr upload(const at::Tensor& dense, const BufferType& type) {
   auto value = std::make_shared<Value>(type.bytes_on_device());
@@ -177,7 +171,35 @@ at::Tensor download(const PyRef& buffer, const BufferType& type) {
   return type.bounds.empty() ? padded : without_padding(padded, type).contiguous();
 }
 
-void copy_to_host(const at::Tensor& target, const at::Tensor& source) {
+// Where a tensor's elements lie among its storage's, which it does not keep alive.
+struct Placed {
+  explicit Placed(const at::Tensor& tensor)
+      : sizes(tensor.sizes()), strides(tensor.strides()), offset(tensor.storage_offset() * tensor.element_size()),
+        dtype(tensor.scalar_type()), is_conj(tensor.is_conj()), is_neg(tensor.is_neg()) {}
+
+  at::Tensor within(void* bytes) const {
+    at::Tensor view = at::from_blob(static_cast<char*>(bytes) + offset, sizes, strides, at::dtype(dtype));
+    view._set_conj(is_conj);
+    view._set_neg(is_neg);
+    return view;
+  }
+
+  at::DimVector sizes, strides;
+  int64_t offset;
+  c10::ScalarType dtype;
+  bool is_conj, is_neg;
+};
+
+bool copy_to_host_later(const at::Tensor& target, const at::Tensor& source, const Reading& reading) {
+  if (settings.mode == Mode::Debug || settings.is_spmd || !target.is_cpu() || !target.is_pinned()) return false;
+  const auto fill = [to = Placed(target), from = Placed(source), type = reading.type](const PyRef& transfer, void* bytes) {
+    const at::Tensor elements = download(transfer, type);
+    to.within(bytes).copy_(from.within(elements.data_ptr()));
+  };
+  return download_later(target, reading.value, fill);
+}
+
+void copy_to_host(const at::Tensor& target, const at::Tensor& source, bool non_blocking = false) {
   if (Capture::current()) {
     refuse_in_capture("A read of a tensor's values by the host",
                       "That is what .item(), .cpu(), print and `if tensor` do, and ops whose result's shape depends on values, "
@@ -187,27 +209,25 @@ void copy_to_host(const at::Tensor& target, const at::Tensor& source) {
   const size_t storage_bytes = cell_of(source).nbytes;
   const bool can_be_sliced = !has_tpu_limits || source.scalar_type() != at::kComplexDouble;
   if (can_be_sliced && storage_bytes > std::max(kSmallBufferBytes, 2 * source.nbytes())) {
-    return copy_to_host(target, source.clone());
+    return copy_to_host(target, source.clone(), non_blocking);
   }
   at::native::checkInBoundsForStorage(source.sizes(), source.strides(), source.storage_offset(), source.dtype(),
                                       source.storage());
   const Reading reading(source);
+  const bool is_on_host = !reading.value || reading.value->known.defined() || reading.value->staged.defined();
+  if (non_blocking && !is_on_host && copy_to_host_later(target, source, reading)) return;
+  if (has_downloads()) wait_for_downloads_to(storage_of(target));
   if (!reading.value) return void(target.zero_());
 
   at::Tensor elements = reading.value->known.defined() ? reading.value->known : reading.value->staged;
   counters.iteration += reading.value->known.defined();
-  if (!elements.defined()) elements = download(buffer_of(*reading.value), reading.type);
-  void* bytes = elements.data_ptr();
-  at::Tensor view = at::from_blob(static_cast<char*>(bytes) + source.storage_offset() * source.element_size(),
-                                  source.sizes(), source.strides(), source.options().device(at::kCPU));
-  view._set_conj(source.is_conj());
-  view._set_neg(source.is_neg());
-  target.copy_(view);
+  if (!is_on_host) elements = download(buffer_of(*reading.value), reading.type);
+  target.copy_(Placed(source).within(elements.data_ptr()));
 }
 
 }  // namespace
 
-at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool /*non_blocking*/) {
+at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool non_blocking) {
   ensure_started();
   if (target.is_same(source) || target.is_meta()) return target;
   TORCH_CHECK_NOT_IMPLEMENTED(!source.is_meta(), "Cannot copy out of meta tensor; no data!");
@@ -215,7 +235,7 @@ at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool /*non_blocki
               " cannot be broadcast to the target's size ", target.sizes());
   at::assert_no_internal_overlap(target);
   if (target.numel() == 0) return target;
-  if (target.device().type() != kDeviceType) copy_to_host(target, source);
+  if (target.device().type() != kDeviceType) copy_to_host(target, source, non_blocking);
   else if (source.device().type() != kDeviceType) copy_to_device(target, source);
   else copy_on_device(target, source);
   return target;

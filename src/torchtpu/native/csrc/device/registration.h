@@ -9,6 +9,8 @@ void register_guard();
 void register_accelerator();
 void register_tensor_kernels();
 void register_autocast();
+void register_downloads();
+void register_profiler();
 void register_refusals();
 // Call it once the device has its name.
 void register_graph();

@@ -72,6 +72,13 @@ void refuse_unless_room(size_t nbytes, size_t used) {
                    format_size(memory.limit), " in use. Free some tensors or use a smaller batch.");
 }
 
+void report_to_profiler(const Cell& cell, int64_t sign) {
+  if (!c10::memoryProfilingEnabled()) return;
+  const size_t allocated = memory.storage_bytes.current;
+  c10::reportMemoryUsageToProfiler(reinterpret_cast<void*>(cell.address), sign * static_cast<int64_t>(cell.nbytes), allocated,
+                                   std::max<size_t>(allocated, memory.buffer_bytes.current), this_device());
+}
+
 void delete_cell(void* context) {
   if (is_in_bad_fork()) return;
   std::unique_ptr<Cell> cell(static_cast<Cell*>(context));
@@ -80,6 +87,7 @@ void delete_cell(void* context) {
   take_back_address(*cell);
   memory.storages.decrease(1);
   memory.storage_bytes.decrease(cell->nbytes);
+  report_to_profiler(*cell, -1);
 }
 
 struct Allocator final : c10::DeviceAllocator {
@@ -96,6 +104,7 @@ struct Allocator final : c10::DeviceAllocator {
       storages_made.store(cell->serial, std::memory_order_relaxed);
       memory.storages.increase(1);
       memory.storage_bytes.increase(nbytes);
+      report_to_profiler(*cell, 1);
     }
     void* address = reinterpret_cast<void*>(cell->address);
     return {address, cell.release(), delete_cell, settle_device()};

@@ -224,9 +224,11 @@ void note_collective(const Value& source, const ValuePtr& result, py::handle col
   links.push_back({{&source}, {{result.get(), result, false}}});
 }
 
-void read_checks() {
-  while (!unread_checks.empty()) read_oldest_checks();
+void read_checks(uint64_t before) {
+  while (!unread_checks.empty() && unread_checks.front().links.front() < before) read_oldest_checks();
 }
+
+uint64_t checks_so_far() { return next_link(); }
 
 void read_old_checks() {
   if (unread_checks.size() <= kMostUnreadChecks && links.size() <= kMostLinks) return;

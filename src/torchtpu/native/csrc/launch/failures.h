@@ -40,8 +40,10 @@ void note_restored(const Node::Replaced& replaced);
 void note_collective(const Value& source, const ValuePtr& result, py::handle collective);
 
 // Waits for the checks of every launch, or only of those so old that they take too much room.
-void read_checks();
+void read_checks(uint64_t before = UINT64_MAX);
 void read_old_checks();
+// A `before` that covers the launches so far.
+uint64_t checks_so_far();
 bool has_running_collective();
 // A collective will never finish, so nothing queued after it may be waited for.
 bool has_stalled();

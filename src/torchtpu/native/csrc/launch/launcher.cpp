@@ -5,9 +5,11 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "capture/capture.h"
+#include "launch/downloads.h"
 #include "launch/executables.h"
 #include "launch/failures.h"
 #include "launch/progress.h"
+#include "profile/origins.h"
 
 namespace torchtpu {
 namespace {
@@ -65,6 +67,7 @@ void execute(const Segment& segment, Executable& executable) {
   executable.words.add_to(arguments, scalars.words);
   executable.doubles.add_to(arguments, scalars.doubles);
 
+  note_launch(executable.object, segment.nodes);
   static const py::handle consume = py::str("consume_with_handlers").release();
   py::list results = handle(executable.execute)(arguments).attr(consume)(handle(executable.handlers));
   ++counters.launches, ++executable.launches;
@@ -218,6 +221,7 @@ void launch_due_segments(bool waits_for_programs) {
     wait_for_first_in_queue();
   }
   read_old_checks();
+  finish_downloads();
 }
 
 void launch_everything(bool waits_for_programs = true) {
@@ -262,18 +266,24 @@ void synchronize() {
   ensure_started();
   if (Capture::current()) refuse_in_capture("Waiting for the device", "Synchronize, or time it, outside the captured step.");
   LaunchLock lock;
-  launch_everything();
+  drain();
   note_wait();
-  wait_for_launches();
-  release_dropped();
   raise_unreported();
+}
+
+void drain() {
+  LaunchLock lock;
+  launch_everything();
+  wait_for_launches();
+  finish_downloads(SIZE_MAX);
+  release_dropped();
 }
 
 bool is_idle() {
   if (is_started()) ensure_started();
   LaunchLock lock;
   launch_everything(/*waits_for_programs=*/false);
-  return queue.empty() && forget_finished() && !has_running_collective();
+  return queue.empty() && forget_finished() && !has_running_collective() && !has_downloads();
 }
 
 void wait_for_queue() {
@@ -301,9 +311,29 @@ PyRef buffer_of(const Value& value) {
   launch_everything();
   note_wait();
   read_checks();
+  finish_downloads(SIZE_MAX);
   raise_unreported();
   raise_if_failed(value);
   return value.buffer;
+}
+
+bool download_later(const at::Tensor& target, const ValuePtr& value, Fill fill) {
+  LaunchLock lock;
+  if (value->failure || !can_make_users_wait(target)) return false;
+  ++value->readers, ++counters.iteration;
+  add_download(target, value, std::move(fill));
+  launch_everything(/*waits_for_programs=*/false);
+  return true;
+}
+
+void wait_for_downloads_to(const c10::StorageImpl* storage) {
+  if (is_in_bad_fork() && !has_downloads()) return;
+  ensure_started();
+  LaunchLock lock;
+  finish_downloads();
+  if (has_download_to(storage)) launch_due_segments(/*waits_for_programs=*/true), note_wait();
+  while (has_download_to(storage)) finish_downloads(1);
+  raise_unreported();
 }
 
 void launch_collective(const Value& source, const ValuePtr& result, py::handle collective) {

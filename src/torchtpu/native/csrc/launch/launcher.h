@@ -1,7 +1,7 @@
 // Runs the tape's segments on the device, in order.
 #pragma once
 
-#include "record/tape.h"
+#include "launch/downloads.h"
 
 namespace torchtpu {
 
@@ -15,6 +15,8 @@ void flush_and_report();
 void flush_when_backward_ends();
 // Waits for the device, and raises this thread's first error that has not been reported yet.
 void synchronize();
+// The same, but the error stays for later.
+void drain();
 // Flushes, and says whether the device has finished.
 bool is_idle();
 
@@ -27,6 +29,10 @@ void release_memory();
 
 // The value's device array. Raises this thread's first error not reported yet, or the value's own.
 PyRef buffer_of(const Value& value);
+// Has `fill` called once the value is ready, or the target is used. Returns false if that cannot be.
+bool download_later(const at::Tensor& target, const ValuePtr& value, Fill fill);
+// Raises like launch_due().
+void wait_for_downloads_to(const c10::StorageImpl* storage);
 
 // Launches everything, then the collective. Its errors come like those of an op's checks.
 void launch_collective(const Value& source, const ValuePtr& result, py::handle collective);

@@ -55,7 +55,7 @@ Segment::Segment(c10::ArrayRef<Node*> segment_nodes, bool is_behind_queue) : nod
 
   key.add(live);
   key.add(donatable);
-  key.add({static_cast<int64_t>(live.size()), static_cast<int64_t>(donatable.size())});
+  key.add({static_cast<int64_t>(live.size()), static_cast<int64_t>(donatable.size()), settings.compiler_options});
 }
 
 Scalars Segment::scalars() const {
@@ -85,7 +85,7 @@ py::object Segment::to_python(const std::optional<std::vector<size_t>>& changed_
                              "donatable"_a = std::vector<int>(donatable.begin(), donatable.end()),
                              "cut_count"_a = tape.cut_count(), "words"_a = std::vector<uint32_t>(words.begin(), words.end()),
                              "changed_words"_a = changed_words,
-                             "is_graph"_a = std::ranges::all_of(nodes, &Node::in_graph));
+                             "is_graph"_a = std::ranges::all_of(nodes, &Node::in_graph), "origin"_a = handle_or_none(nodes[0]->origin));
 }
 
 }  // namespace torchtpu

@@ -104,8 +104,7 @@ bool can_be_kept(const c10::IValue& result) {
 
 void set_known(const at::Tensor& tensor, const at::Tensor& result) {
   if (result.numel() == 0) return;
-  const at::Tensor bytes = new_bytes(result.nbytes());
-  std::memcpy(bytes.mutable_data_ptr(), result.const_data_ptr(), result.nbytes());
+  const at::Tensor bytes = bytes_of(result);
   std::lock_guard lock(tape.mutex);
   cell_of(tensor).assign(known_value(bytes));
   cell_of(tensor).type = BufferType::of(tensor);
@@ -147,6 +146,12 @@ bool succeeds(Function function) {
 }
 
 }  // namespace
+
+at::Tensor bytes_of(const at::Tensor& dense) {
+  const at::Tensor bytes = new_bytes(dense.nbytes());
+  std::memcpy(bytes.mutable_data_ptr(), dense.const_data_ptr(), dense.nbytes());
+  return bytes;
+}
 
 bool can_be_known(c10::ScalarType dtype, size_t nbytes) {
   return c10::isIntegralType(dtype, /*includeBool=*/true) && !c10::isBarebonesUnsignedType(dtype) &&

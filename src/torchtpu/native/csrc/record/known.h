@@ -6,6 +6,9 @@
 
 namespace torchtpu {
 
+// A copy of a dense tensor's bytes that no mode or subclass sees being made.
+at::Tensor bytes_of(const at::Tensor& dense);
+
 constexpr int64_t kMostKnownElements = 4096;
 
 // Whether the host would keep the contents of a storage of this type, if it had them.

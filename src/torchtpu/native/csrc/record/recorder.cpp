@@ -15,6 +15,7 @@
 #include "device/generator.h"
 #include "launch/failures.h"
 #include "launch/launcher.h"
+#include "profile/origins.h"
 #include "record/known.h"
 
 namespace torchtpu {
@@ -143,6 +144,7 @@ struct Call {
   c10::SmallVector<int, 2> operand_leaves;
   std::optional<at::Generator> generator;
   int leaves = 0;
+  const PyRef origin = origin_of_op();
 };
 
 // A tensor and its storage's buffer, copied out so that Python can be asked without the tape's mutex.
@@ -331,6 +333,7 @@ bool append_node(const std::shared_ptr<const Plan>& plan, Scalars&& scalars, con
   node.thread = current_thread();
   node.storages_before = call.storages_before;
   node.scalars = std::move(scalars);
+  node.origin = call.origin;
   node.connect(plan, cells);
   const auto is_replicated = [](const ValuePtr& input) { return input->is_replicated; };
   if (std::ranges::any_of(node.inputs, is_replicated) && !tape.in_isolated_step && !is_forward_pass(call)) {
@@ -354,6 +357,7 @@ void append_to_capture(Capture& capture, const std::shared_ptr<const Plan>& plan
   }
   Node& node = capture.nodes.emplace_back();
   node.scalars = std::move(scalars);
+  node.origin = call.origin;
   node.connect(plan, cells);
   capture.note_operands(call.numbers, sources, plan->draws > 0 ? chosen_or_default(call.generator) : at::Generator());
 }

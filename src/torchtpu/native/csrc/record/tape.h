@@ -21,6 +21,8 @@ struct Settings {
   std::atomic<bool> isolates_optimizer_steps = false;
   // Within a function that every rank runs alike. Its ops, on any thread, become one program.
   std::atomic<bool> is_spmd = false;
+  // Names the options that the user has given the compiler.
+  std::atomic<int64_t> compiler_options = 0;
 };
 inline Settings settings;
 
@@ -69,6 +71,8 @@ struct Node {
   bool follows_backward = false, is_replicated = false, in_graph = false;
   // Why its collectives could not be launched. Its peers would not follow it in a second attempt.
   PyRef refusal;
+  // Only while origins are watched.
+  PyRef origin;
 };
 
 using Nodes = c10::SmallVector<Node*, 1>;

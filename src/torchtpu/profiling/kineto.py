@@ -1,0 +1,61 @@
+"""The device's events in `torch.profiler`, which `csrc/profile/kineto.cpp` passes on."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Iterator
+
+from torchtpu.native.protocol import Activity
+from torchtpu.profiling.tracer import Options, Piece, Tracing
+
+_PREFIX = "torchtpu:"
+
+
+def config_text(options: Options, directory: str, rank: str | None) -> str:
+    """In hexadecimal, since Kineto gives some characters a meaning."""
+    return _PREFIX + json.dumps([dataclasses.asdict(options), directory, rank]).encode().hex()
+
+
+class Profile:
+    def __init__(self, config: str) -> None:
+        options, self._directory, self._rank = {}, None, None
+        if config.startswith(_PREFIX):
+            text = bytes.fromhex(config.removeprefix(_PREFIX))
+            options, self._directory, self._rank = json.loads(text)
+        self._tracing = Tracing(Options(**options))
+
+    def stop(self) -> list[Activity]:
+        pieces = self._tracing.stop()
+        if pieces and self._directory:
+            from torchtpu.profiling import xprof
+
+            xprof.write(pieces, self._directory, self._rank)
+        found = [activity for piece in pieces for activity in _compiles(piece)]
+        if self._tracing.options.device_tracer_level:
+            found += [activity for piece in pieces for activity in _programs(piece)]
+        return found
+
+
+def _compiles(piece: Piece) -> Iterator[Activity]:
+    for entry in piece.compiles:
+        name, end = f"torchtpu::{entry.name}".replace('"', "'"), entry.end or time.time_ns()
+        yield Activity(name, entry.start, end, 0, entry.thread, _details(entry.origin.scopes))
+
+
+def _programs(piece: Piece) -> Iterator[Activity]:
+    """One op's time is that op's, and a fused program's is its launch's."""
+    from torchtpu.profiling import runs, scopes
+
+    zero, found = runs.read(piece)
+    for run in found:
+        origins = [origin for _, origin in run.launch.calls] if run.launch else []
+        cause = origins[0] if len(origins) == 1 else run.launch
+        times = zero + round(run.start), zero + round(run.end)
+        details = _details(scopes.shared_by(origins))
+        yield Activity(run.program, *times, cause.event if cause else 0, None, details)
+
+
+def _details(scopes: tuple[str, ...]) -> dict[str, str]:
+    # Kineto turns each backslash into a slash, so nothing can be escaped.
+    text = " > ".join(scopes).replace('"', "'")
+    return {"scope": "".join(char if char.isprintable() else " " for char in text)}
