@@ -152,7 +152,7 @@ def test_generate_batch_compiles_nothing_for_new_lengths_in_known_buckets():
         outputs = model.generate_batch(prompts, lengths, batching, progress_bar=False)
         return [output.generated_tokens for output in outputs.values()]
 
-    for call, first in enumerate((11, 13, 17, 16, 15, 12, 14)):
+    for call, first in enumerate((11, 13, 17, 12, 16, 15, 14)):
         prompts = [row[: first + n].tolist() for n, row in enumerate(sequences(3, 20))]
         torch.tpu.reset_stats()
         assert tokens(models[1], prompts) == tokens(models[0], prompts) != [[]] * 3

@@ -45,9 +45,10 @@ def _instructions(runs: Sequence[Run]) -> list[tuple[float, float, Scopes]]:
             found.append((run.start, run.end, (run.program,)))
             continue
         paths, calls = paths_in(run.launch.executable), run.launch.calls
-        shared = shared_by([origin for _, origin in calls])
-        for start, end, name in run.instructions:
-            found.append((start, end, _follow(paths.get(name, ()), calls) or shared))
+        own = [(a, b, _follow(paths.get(name, ()), calls)) for a, b, name in run.instructions]
+        # XLA's own copies belong to no op, and should not interrupt a scope.
+        whole = run.start, run.end, (*shared_by([origin for _, origin in calls]), run.program)
+        found += [instruction for instruction in own if instruction[2]] or [whole]
     return sorted(found)
 
 

@@ -83,11 +83,11 @@ def _modules_and_line() -> tuple[list[nn.Module], str]:
 
 
 def _paths(modules: list[nn.Module]) -> Iterator[str]:
-    """As `named_modules` has them, after the class of the outermost module that holds each."""
+    """As the outermost module that holds each has them in `named_modules`, or else by class."""
     for depth, module in enumerate(modules):
         for outer in modules[:depth]:
             if name := _names_within(outer).get(id(module)):
-                yield f"{type(outer).__name__}.{name}"
+                yield name
                 break
         else:
             yield type(module).__name__
