@@ -117,3 +117,11 @@ def test_a_padded_view_arrives_and_its_buffer_is_freed_with_no_use_of_the_copy(m
         pass
     assert in_use() == before
     assert_same(host, X[1:, ::2] + 1)
+
+
+def test_a_loaders_workers_may_fork_while_a_copy_is_under_way(slow_device):
+    host = later(X.to("tpu") + 1)
+    loader = torch.utils.data.DataLoader(X, batch_size=10, num_workers=1, pin_memory=True)
+    batches = [batch.to("tpu", non_blocking=True) for batch in loader]
+    assert not slow_device
+    assert_same(torch.cat(batches) + 1, host)

@@ -67,6 +67,8 @@ def _pool_and_gradient(rank: int) -> tuple[_Any, _Any]:
         scatter = getattr(torch.ops.aten, f"max_pool{rank}d_with_indices_backward")
         return scatter(grad_output, input, *window, ceil_mode, positions)
 
+    forward.__name__ = forward.__qualname__ = f"max_pool{rank}d"
+    backward.__name__ = backward.__qualname__ = f"max_pool{rank}d_backward"
     return forward, backward
 
 

@@ -327,7 +327,7 @@ bool download_later(const at::Tensor& target, const ValuePtr& value, Fill fill) 
 }
 
 void wait_for_downloads_to(const c10::StorageImpl* storage) {
-  if (is_in_bad_fork() && !has_downloads()) return;
+  if (is_in_bad_fork() && !has_download_to(storage)) return;  // A loader's worker pickles its own tensors.
   ensure_started();
   LaunchLock lock;
   finish_downloads();
