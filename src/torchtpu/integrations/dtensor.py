@@ -27,19 +27,15 @@ def _for_bias(bias: Any, placement: Any) -> list[Any]:
 def _on_the_whole_mesh(call: Any, choices: list[list[Any]], first: int) -> Any:
     """Each choice places the results and then the tensor arguments. The queries are at `first`."""
 
-    def keeps_groups_whole(inputs: Any, _: Any) -> bool:
-        query, key = inputs[first : first + 2]
+    def keeps_groups_whole(choice: Any) -> bool:
+        query, key = choice.input_specs[first : first + 2]
         dims = (dim for dim, placement in enumerate(key.placements) if placement == _BY_HEADS)
         heads = [given.shape[1] for given in call.args_schema[first : first + 2]]
         return bool(heads[0] == heads[1] or heads[1] % math.prod(map(query.mesh.size, dims)) == 0)
 
-    return expand_to_full_mesh_op_strategy(
-        call.get_mesh_from_args(validate=False),
-        call,
-        choices,
-        input_index=len(call.op._schema.returns),
-        is_valid_strategy_cb=keeps_groups_whole,
-    )
+    mesh, results = call.get_mesh_from_args(validate=False), len(call.op._schema.returns)
+    expanded = expand_to_full_mesh_op_strategy(mesh, call, choices, input_index=results)
+    return OpStrategy([*filter(keeps_groups_whole, expanded.strategies)])
 
 
 @register_op_strategy(_FORWARD, RuntimeSchemaInfo(4))
