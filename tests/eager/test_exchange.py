@@ -51,8 +51,10 @@ def test_what_cannot_cross_is_refused():
     with pytest.raises(IndexError):
         torchtpu.to_jax(torch.ones(2).to("tpu")[torch.tensor([5]).to("tpu")])
     x = torch.ones(1).to("tpu")
-    with pytest.raises(RuntimeError, match="cannot be captured"), torch.accelerator.Graph():
-        torchtpu.to_jax(x)
+    step = torch.tpu.capture(lambda: torchtpu.to_jax(x).size)
+    step()
+    with pytest.raises(RuntimeError, match="cannot be captured"):
+        step()
 
 
 def test_a_tensor_on_a_queue_arrives_as_a_copy(tmp_path):
