@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch.utils._pytree import tree_map
 from transformers.models.auto import modeling_auto
 
 from sweeps.cases import NotApplicable
+from sweeps.models.overrides import NEED_TRAINING_MODE, OVERRIDES, REQUIRED_FIELDS, STAND_IN_TOWERS
 from sweeps.models.shrinking import VOCABULARY, shrunk
+from sweeps.models.special_inputs import BATCH, LENGTH, SPECIAL_INPUTS, Prompt
 
 # An architecture counts once, in the first of these mappings that has it.
 _FAMILIES = {
@@ -29,7 +32,7 @@ ARCHITECTURES = {
     for mapping in reversed(mappings)
     for name, classes in getattr(modeling_auto, f"MODEL_FOR_{mapping}_MAPPING_NAMES").items()
 }
-_MOST_PARAMETERS, _BATCH, _LENGTH = 20_000_000, 2, 8
+_MOST_PARAMETERS = 20_000_000
 # If the smallest configuration does not run, these fields keep their defaults.
 _FIELDS_TO_KEEP = (
     (),
@@ -57,16 +60,18 @@ def build(name):
 
 def _build(name, keep):
     model_class = getattr(transformers, ARCHITECTURES[name][1])
-    config = shrunk(model_class.config_class(), keep)
+    config = _config(name, model_class.config_class, keep)
     with torch.device("meta"):
         if (count := model_class(config).num_parameters()) > _MOST_PARAMETERS:
             raise ValueError(f"{count} parameters remain")
     torch.manual_seed(0)
-    model, error = model_class(config).float().eval(), ValueError("its inputs are unknown")
+    model = model_class(config).float().train(name in NEED_TRAINING_MODE)
+    error = ValueError("its inputs are unknown")
     for parameter in model.parameters():  # Zeros hide faults, and make a router's choices ties.
         if not parameter.any():
             torch.nn.init.normal_(parameter, std=0.02)
-    for inputs in _candidates(model):
+    special = SPECIAL_INPUTS.get(name)
+    for inputs in [_drawn(model, special)] if special else _candidates(model):
         try:
             with torch.no_grad():
                 trial = copy.deepcopy(model)  # Some models keep tables from their first call.
@@ -76,6 +81,22 @@ def _build(name, keep):
         except Exception as failure:
             error = failure
     raise error
+
+
+def _config(name, config_class, keep):
+    default = config_class(**copy.deepcopy(REQUIRED_FIELDS.get(name, {})))
+    config = shrunk(default, keep, OVERRIDES.get(name, {}))
+    if tower := STAND_IN_TOWERS.get(name):
+        # Assignment would check that the part is of the original's class.
+        vars(config)["vision_config"] = transformers.AutoConfig.for_model(**tower)
+    return config
+
+
+def _drawn(model, special):
+    inputs = tree_map(lambda value: value() if callable(value) else value, special)
+    if isinstance(prompt := inputs.get("input_ids"), Prompt):
+        inputs |= _prompt(model, prompt.placeholders)
+    return inputs
 
 
 def _candidates(model):
@@ -88,15 +109,15 @@ def _candidates(model):
             yield from _with_image_tokens(model, image)
             yield image | text | decoder
     if model.main_input_name == "input_values":
-        yield {"input_values": torch.randn(_BATCH, 1600)} | decoder
+        yield {"input_values": torch.randn(BATCH, 1600)} | decoder
     if model.main_input_name in ("input_features", "input_values"):
         yield from ({model.main_input_name: x} | decoder for x in _spectrograms(config))
     if "input_ids" in takes:
         yield _text() | decoder
 
 
-def _text(length=_LENGTH):
-    mask = torch.ones(_BATCH, length, dtype=torch.long)
+def _text(length=LENGTH):
+    mask = torch.ones(BATCH, length, dtype=torch.long)
     mask[1, :2] = 0
     return {"input_ids": torch.randint(5, VOCABULARY // 2, mask.shape), "attention_mask": mask}
 
@@ -106,24 +127,30 @@ def _images(config):
     height, width = size if isinstance(size, list | tuple) else (size, size)
     if type(patch) is int:
         values = 3 * patch**2
-        patches = torch.randn(16 * _BATCH, values * getattr(config, "temporal_patch_size", 1))
-        yield {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, 4, 4]] * _BATCH)}
-        places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).repeat(_BATCH, 1, 1)
-        yield {"pixel_values": torch.rand(_BATCH, 36, values), "image_position_ids": places}
-    pixels = torch.randn(_BATCH, getattr(config, "num_channels", 3), height, width)
+        patches = torch.randn(16 * BATCH, values * getattr(config, "temporal_patch_size", 1))
+        yield {"pixel_values": patches, "image_grid_thw": torch.tensor([[1, 4, 4]] * BATCH)}
+        places = torch.cartesian_prod(torch.arange(6), torch.arange(6)).repeat(BATCH, 1, 1)
+        yield {"pixel_values": torch.rand(BATCH, 36, values), "image_position_ids": places}
+    pixels = torch.randn(BATCH, getattr(config, "num_channels", 3), height, width)
     yield {"pixel_values": pixels}
-    yield {"pixel_values": pixels, "image_sizes": torch.tensor([[height, width]] * _BATCH)}
+    yield {"pixel_values": pixels, "image_sizes": torch.tensor([[height, width]] * BATCH)}
     yield {"pixel_values": pixels[:, None]}
 
 
 def _with_image_tokens(model, image):
-    token = getattr(model.config, "image_token_id", None)
-    for count in (4, 16, 15, 1, 17) if token is not None else ():
-        text = _text(_LENGTH + count)
-        text["input_ids"][:, 4 : 4 + count] = token
-        if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
-            text["mm_token_type_ids"] = (text["input_ids"] == token).long()
-        yield text | image
+    if getattr(model.config, "image_token_id", None) is not None:
+        for count in (4, 16, 15, 1, 17):
+            yield _prompt(model, {"image_token_id": count}) | image
+
+
+def _prompt(model, placeholders):
+    config = getattr(model.config, "vlm_config", model.config)
+    tokens = [getattr(config, field) for field, count in placeholders.items() for _ in range(count)]
+    text = _text(LENGTH + len(tokens))
+    text["input_ids"][:, 4 : 4 + len(tokens)] = torch.tensor(tokens)
+    if "mm_token_type_ids" in inspect.signature(model.forward).parameters:
+        text["mm_token_type_ids"] = (text["input_ids"] == config.image_token_id).long()
+    return text
 
 
 def _spectrograms(config):
@@ -132,6 +159,6 @@ def _spectrograms(config):
     for part, name in itertools.product(parts, names):
         with contextlib.suppress(AttributeError):
             bins = getattr(part, name)
-            yield torch.randn(_BATCH, 32, bins)
-            yield torch.randn(_BATCH, getattr(part, "max_length", 32), bins)
-            yield torch.randn(_BATCH, bins, 2 * part.max_source_positions)
+            yield torch.randn(BATCH, 32, bins)
+            yield torch.randn(BATCH, getattr(part, "max_length", 32), bins)
+            yield torch.randn(BATCH, bins, 2 * part.max_source_positions)

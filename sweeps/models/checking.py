@@ -15,6 +15,7 @@ MODES = ("strict", "fused", "compiled")
 # rounding, so it is also measured against the model's largest.
 _TOLERANCE, _NOISE = 1e-3, 1e-5
 _NEW_TOKENS = 3
+_NOT_FOR_GENERATION = ("decoder_input_ids", "use_cache")
 
 
 def check(name, mode):
@@ -92,7 +93,7 @@ def _step(model, forward, inputs):
 
 
 def _generate(model, inputs, **options):
-    prompt = {key: value for key, value in inputs.items() if key != "decoder_input_ids"}
+    prompt = {key: value for key, value in inputs.items() if key not in _NOT_FOR_GENERATION}
     if model.config.is_encoder_decoder:
         options["decoder_start_token_id"] = 1
     options |= {"max_new_tokens": _NEW_TOKENS, "do_sample": False, "num_beams": 1}

@@ -17,10 +17,12 @@ _LIMITS = {
     "pooler_output_size classifier_proj_size lru_width attention_hidden_size d_embed "
     "true_hidden_size intra_bottleneck_size input_embedding_size output_embedding_size "
     "projection_hidden_dim hidden_size_global cross_attention_hidden_size image_text_hidden_size "
-    "output_proj_dims d_input entity_emb_size fpn_hidden_size encoder_hidden_dim",
+    "output_proj_dims d_input entity_emb_size fpn_hidden_size encoder_hidden_dim "
+    "projection_size backbone_hidden_size",
     2 * WIDTH: "intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim d_ff mlp_dim n_inner "
     "ffn_hidden_size d_inner dff intermediate_size_mlp dense_intermediate_size mamba_d_ssm "
-    "decoder_intermediate_size shared_intermediate_size feed_forward_size block_ff_dim",
+    "decoder_intermediate_size shared_intermediate_size feed_forward_size block_ff_dim "
+    "mlp_only_intermediate_size",
     16: "head_dim v_head_dim kv_lora_rank q_lora_rank moe_intermediate_size d_kv d_head dim_head "
     "shared_expert_intermediate_size index_head_dim linear_key_head_dim linear_value_head_dim "
     "mamba_d_state state_size ssm_state_size mamba_d_head mamba_head_dim linear_head_dim "
@@ -37,9 +39,10 @@ _LIMITS = {
     "linear_num_heads swa_num_attention_heads swa_num_key_value_heads o_groups hc_sinkhorn_iters "
     "num_conv_pos_embedding_groups num_global_key_value_heads num_encoder_attention_heads "
     "num_decoder_attention_heads encoder_num_attention_heads decoder_num_attention_heads "
-    "encoder_num_key_value_heads decoder_num_key_value_heads attn_layer_period " + _DEPTHS,
+    "encoder_num_key_value_heads decoder_num_key_value_heads attn_layer_period "
+    "num_experts_per_token " + _DEPTHS,
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace num_dense_layers "
-    "attn_layer_offset num_layers_per_stack",
+    "attn_layer_offset num_layers_per_stack num_expert_group",
     0: "num_kv_shared_layers num_nextn_predict_layers",
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size src_vocab_size "
     "tgt_vocab_size decoder_vocab_size entity_vocab_size ngram_vocab_size_base",
@@ -53,17 +56,18 @@ _DERIVED = ("per_layer_config", "out_features", "out_indices")
 _LIST_LIMITS = {"depths": 1, "conv_dim": 16, "num_block_repeats": 1, "stage_num_blocks": 1}
 
 
-def shrunk(config, keep=()):
-    """`keep` names fields that stay as they are."""
+def shrunk(config, keep, overrides):
+    """`keep` names fields that stay as they are, and `overrides` gives others their values."""
     fields = {k: v for k, v in config.to_dict().items() if not k.startswith(("_", "model_type"))}
     depth = next((fields[name] for name in _DEPTHS.split() if type(fields.get(name)) is int), None)
     small = dict(fields)
+    given = copy.deepcopy(overrides)
     for name, value in fields.items():
         if isinstance(part := vars(config).get(name), PreTrainedConfig):
-            small[name] = shrunk(part, keep)
+            small[name] = shrunk(part, keep, given.pop(name, {}))
         elif name not in keep:
             small[name] = _shrunk_field(name, copy.deepcopy(value), fields, depth)
-    return type(config)(**small)
+    return type(config)(**small | given)
 
 
 def _shrunk_field(name, value, fields, depth):
