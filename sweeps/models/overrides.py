@@ -8,6 +8,9 @@ from sweeps.models.shrinking import LAYERS, VOCABULARY, WIDTH
 _IMAGE, _AUDIO, _VIDEO = VOCABULARY - 1, VOCABULARY - 2, VOCABULARY - 3
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _CODES = 16
+# An indexer adds up a ReLU for each head. With few heads, scores tie at zero, and `topk` may break
+# a tie either way.
+_INDEXER_HEADS = 16
 
 # These vision towers come from timm, so a small model of Transformers' own stands in for each.
 _RESNET = {
@@ -42,10 +45,10 @@ REQUIRED_FIELDS = {
 NEED_TRAINING_MODE = {"reformer"}
 
 _QWEN4_EXP = {
-    "indexer_n_heads": 2,
+    "indexer_n_heads": _INDEXER_HEADS,
     "indexer_kv_heads": 1,
     "indexer_head_dim": 16,
-    "indexer_budget": 64,
+    "indexer_budget": 4,
     "indexer_compress_ratio": 2,
     "ple_layer_ids": [1],
     "number_of_conv_states": 3,
@@ -317,7 +320,7 @@ _MULTIMODAL = {
         "audio_soft_tokens_per_image": 4,
     },
     "glm5_next": {
-        "text_config": {"index_kpool": 2},
+        "text_config": {"index_kpool": 2, "index_n_heads": _INDEXER_HEADS},
         "vision_config": {"projection_intermediate_size": 2 * WIDTH},
     },
     "granite4_vision": {
@@ -331,7 +334,10 @@ _MULTIMODAL = {
         "qformer_config": {"intermediate_size": 16},
     },
     "hy_v4_vl": {
-        "text_config": {"rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]}},
+        "text_config": {
+            "rope_parameters": _ROPE | {"mrope_section": [2, 1, 1]},
+            "index_n_heads": _INDEXER_HEADS,
+        },
         "vision_config": {"max_image_size": 128},
     },
     "idefics": {

@@ -119,9 +119,14 @@ SPECIAL_INPUTS = {
     "instructblipvideo": _prompt(video_token_id=8)
     | _QFORMER
     | {"pixel_values": _floats(BATCH, 2, 3, 56, 56)},
-    "kosmos-2": _prompt()
-    | _image(56)
-    | {"image_embeds_position_mask": _for_each_sample([0, 0, 1, 1, 1, 1, 0, 0])},
+    "kosmos-2": _image(56)
+    | {
+        "input_ids": _tokens(BATCH, LENGTH),
+        # Padding on the left fills rows of its mask with the lowest float, and the CPU's attention
+        # kernel has wrong gradients for such rows.
+        "attention_mask": _for_each_sample([1] * (LENGTH - 1) + [0]),
+        "image_embeds_position_mask": _for_each_sample([0, 0, 1, 1, 1, 1, 0, 0]),
+    },
     "kyutai_speech_to_text": {"input_ids": _tokens(BATCH, LENGTH, 3)},
     "muse_spark": _prompt(image_token_id=4, audio_token_id=8)
     | _patches(1176)
