@@ -299,3 +299,11 @@ def test_cpu_tensors_are_written_into_a_slice_and_read_from_one():
         return on_host
 
     assert_compiles_right(write, torch.arange(4.0), launches=None)
+
+
+def test_an_op_may_run_between_graphs_in_code_that_dynamo_has_rewritten():
+    def select(x, mask):
+        return (x + 1)[mask, :] + 1
+
+    inputs = torch.randn(2, 3, 4), torch.rand(2, 3) > 0.5
+    assert_same(torch.compile(select)(*to("tpu", inputs)), select(*inputs))

@@ -15,7 +15,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from tests.distributed.ranks.launcher import ROOT
-from tests.helpers import assert_same, on_both, run_python
+from tests.helpers import assert_same, on_both, run_python, to
 from tests.libraries.regression import Regression
 from tests.libraries.tiny import language_model, sequences
 from torchtpu.integrations import on_import
@@ -171,5 +171,20 @@ def test_each_library_still_needs_its_bridge(tmp_path):
     assert finished.returncode == 0, finished.stderr
     faults = json.loads(finished.stdout.splitlines()[-1])
     assert faults == dict.fromkeys(
-        {function for _, function in on_import._LIBRARIES.values()}, True
+        {function for _, *functions in on_import._LIBRARIES.values() for function in functions},
+        True,
     )
+
+
+@pytest.mark.parametrize("kind", ["llama", "doge"])
+def test_transformers_offers_flex_attention(kind):
+    """Doge uses its mask's class whichever attention it has."""
+    plain, model = on_both(language_model(kind))
+    if kind == "llama":
+        model.set_attn_implementation("flex_attention")
+        assert model.config._attn_implementation == "flex_attention"
+    ids, mask = sequences(2), torch.tensor([[1] * 8, [1] * 6 + [0] * 2])
+    with torch.no_grad():
+        assert_same(
+            model(*to("tpu", (ids, mask))).logits, plain(ids, mask).logits, rtol=1e-4, atol=1e-4
+        )

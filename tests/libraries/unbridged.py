@@ -16,6 +16,7 @@ from transformers.utils import import_utils
 
 import torchtpu  # noqa: F401
 from tests.libraries.tiny import language_model, sequences, trainer_for
+from torchtpu.native import core
 
 
 def raises(function, words):
@@ -38,9 +39,10 @@ def faults(folder):
     with mock.patch.dict(os.environ, LOCAL_RANK="0"):
         yield "distribute", PartialState._prepare_backend(mock.Mock(device=None))[0] is None
 
-    with torch.accelerator.Graph():
-        is_noticed = import_utils.is_cuda_stream_capturing()
-    yield "notice_captures", not is_noticed
+    core().begin_capture(False)
+    yield "notice_captures", not import_utils.is_cuda_stream_capturing()
+    core().end_capture([], [], [])
+    yield "offer_flex_attention", not import_utils.is_torch_flex_attn_available()
     model, prompt = language_model().to("tpu"), sequences(1).to("tpu")
     options = {"max_new_tokens": 1, "return_dict_in_generate": True}
     static = model.generate(prompt, cache_implementation="static", **options).past_key_values

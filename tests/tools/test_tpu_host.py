@@ -12,7 +12,6 @@ import torch
 
 from _torchtpu_early import chips as pci
 from torchtpu.cli.doctor import doctor
-from torchtpu.device import selection
 from torchtpu.runtime import client, disk_cache, jax_internals, slices, tpu_host, transfers
 from torchtpu.runtime.slices import Member
 
@@ -105,11 +104,12 @@ def test_a_chips_properties_are_the_runtimes(monkeypatch):
     chip = SimpleNamespace(
         device_kind="TPU v6 lite", memory_stats=lambda: {"bytes_limit": 31 << 30}
     )
-    monkeypatch.setattr(selection, "platform", lambda: "tpu")
+    monkeypatch.setattr("torchtpu.device.properties.platform", lambda: "tpu")
     monkeypatch.setattr(client, "device", lambda: chip)
     monkeypatch.setattr(client, "total_memory", client.total_memory.__wrapped__)
     properties = torch.tpu.get_device_properties()
-    assert (properties.name, properties.total_memory) == ("TPU v6 lite", 31 << 30)
+    assert (properties.name, properties.total_memory) == ("TPU v6e", 31 << 30)
+    assert (properties.version.name, properties.hbm_bytes_per_device) == ("V6E", 32 << 30)
 
 
 def members(hosts, per_host):

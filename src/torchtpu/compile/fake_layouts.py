@@ -15,7 +15,7 @@ aten = torch.ops.aten
 _OPS = {
     *(aten.convolution.default, aten.convolution_backward.default, aten.normal.Tensor_Tensor),
     *(aten._fft_c2c.default, aten._fft_c2r.default, aten._fft_r2c.default),
-    aten._linalg_svd.default,
+    *(aten._linalg_svd.default, aten.native_group_norm.default),
 }
 _is_asking_pytorch = contextvars.ContextVar("is_asking_pytorch", default=False)
 

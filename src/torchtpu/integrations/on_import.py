@@ -26,8 +26,8 @@ _PYTORCH = {
     "torch.storage": "storage",
     "torch.utils.dlpack": "dlpack",
 }
-# For each of another library's modules, a file here and the function that is given the module.
-_LIBRARIES = {
+# For each of another library's modules, a file here and the functions that are given the module.
+_LIBRARIES: dict[str, tuple[str, ...]] = {
     "accelerate.commands.launch": ("accelerate", "launch_several_ranks"),
     "accelerate.state": ("accelerate", "distribute"),
     "lightning.fabric.connector": ("lightning", "add_fabric_accelerator"),
@@ -39,7 +39,7 @@ _LIBRARIES = {
     "transformers.cache_utils": ("transformers", "offload_caches"),
     "transformers.generation.utils": ("transformers", "round_static_caches"),
     "transformers.trainer": ("transformers", "save_the_generator"),
-    "transformers.utils.import_utils": ("transformers", "notice_captures"),
+    "transformers.utils.import_utils": ("transformers", "notice_captures", "offer_flex_attention"),
 }
 
 
@@ -54,11 +54,12 @@ def _bridge(name: str) -> None:
     if name in _PYTORCH:
         importlib.import_module(f"{__package__}.{_PYTORCH[name]}")
         return
-    file, function = _LIBRARIES[name]
-    try:
-        getattr(importlib.import_module(f"{__package__}.{file}"), function)(sys.modules[name])
-    except AttributeError as error:  # Another release must still be importable.
-        warnings.warn(f"torchtpu's bridge to {name} does not fit it: {error}", stacklevel=2)
+    file, *functions = _LIBRARIES[name]
+    for function in functions:
+        try:
+            getattr(importlib.import_module(f"{__package__}.{file}"), function)(sys.modules[name])
+        except AttributeError as error:  # Another release must still be importable.
+            warnings.warn(f"torchtpu's bridge to {name} does not fit it: {error}", stacklevel=2)
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from torchtpu import device
-from torchtpu.integrations.patching import around
+from torchtpu.integrations.patching import around, everywhere
 from torchtpu.shapes import policy
 from torchtpu.shapes.buckets import bucket
 
@@ -19,6 +19,11 @@ def notice_captures(utilities: Any) -> None:
         if utilities.is_torchdynamo_compiling():
             return False
         return device.is_current_stream_capturing() or original()
+
+
+def offer_flex_attention(utilities: Any) -> None:
+    """It is withheld wherever `tpu` is the accelerator, even from models on the CPU."""
+    everywhere(utilities, "is_torch_flex_attn_available", utilities.is_torch_available)
 
 
 def save_the_generator(trainer: Any) -> None:

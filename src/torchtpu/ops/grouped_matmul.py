@@ -106,13 +106,16 @@ def _over_tiles(rows: int, ends: Array, visit: Callable[..., Any], state: Any) -
 def _in_loop(
     x: Array, matrices: Array, ends: Array, axis: int, precision: Any, dtype: DType
 ) -> Array:
-    # Or XLA's CPU client widens every narrow matrix before the loop.
-    stored = np.dtype(f"uint{8 * x.dtype.itemsize}") if x.dtype.itemsize < 4 else x.dtype
-    bits = lax.bitcast_convert_type(matrices, stored)
+    is_narrow = x.dtype.itemsize < 4
+    stored = np.dtype(f"uint{8 * x.dtype.itemsize}") if is_narrow else x.dtype
 
     def visit(result: Array, group: Array, top: Array, is_inside: Array) -> Array:
         tile, old = (lax.dynamic_slice_in_dim(z, top, len(is_inside)) for z in (x, result))
-        matrix = lax.dynamic_index_in_dim(bits, group, 0, False)
+        # Or XLA's CPU client converts every narrow matrix before the loop.
+        every, group = (
+            lax.optimization_barrier((matrices, group)) if is_narrow else (matrices, group)
+        )
+        matrix = lax.dynamic_index_in_dim(lax.bitcast_convert_type(every, stored), group, 0, False)
         matrix = lax.bitcast_convert_type(matrix, matrices.dtype)
         new = lax.dot_general(tile, matrix, (((1,), (axis,)), ((), ())), precision, result.dtype)
         return lax.dynamic_update_slice_in_dim(result, jnp.where(is_inside, new, old), top, 0)

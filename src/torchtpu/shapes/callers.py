@@ -47,7 +47,9 @@ class Caller(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Tells callers apart within this process."""
-        return self.node, self.code, self.instruction, *map(_identity, self.modules[:1])
+        # Code that Dynamo has rewritten may hold constants that have no hash.
+        code = self.code and (self.code.co_filename, self.code.co_firstlineno, self.code.co_code)
+        return self.node, code, self.instruction, *map(_identity, self.modules[:1])
 
     @property
     def name(self) -> Hashable:
