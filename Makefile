@@ -3,7 +3,7 @@ NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel demo test test-compiled test-emulated test-versions lint fuzz sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-shapes bench-start
+.PHONY: install wheel demo test test-slow test-compiled test-emulated test-versions test-newest test-oldest lint fuzz sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-shapes bench-start
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -23,7 +23,10 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
 
 # With libtpu, the same tests compile for TPUs where they otherwise lower.
 test-compiled:
@@ -36,13 +39,17 @@ test-emulated: demo
 	$(BIN)/pytest --numprocesses 2 tests/eager/test_training.py tests/ops/test_sweep.py \
 		-k "training or operators"
 
-# The newest torch and jax, even above our ceilings, then the oldest torch, which supports one device.
-# Helion cannot be imported beside the CUDA build of that one.
-test-versions:
+test-versions: test-newest test-oldest
+
+# Even above our ceilings.
+test-newest:
 	$(NEWER_PYTHON) -m venv build/newest
 	build/newest/bin/pip install timm --editable ".[dev,helion,tokamax]"
 	build/newest/bin/pip install --upgrade torch torchvision jax
 	build/newest/bin/pytest --numprocesses 2 --dist loadfile
+
+# This torch supports one device, and Helion cannot be imported beside its CUDA build.
+test-oldest:
 	$(PYTHON) -m venv build/oldest
 	build/oldest/bin/pip install torch==2.11.0 --editable ".[dev,tokamax]"
 	build/oldest/bin/pytest --numprocesses 2 --dist loadfile \

@@ -21,6 +21,8 @@ from torchtpu.ops.attention import blocks, passes, spans, splash
 from torchtpu.ops.attention.call import Attention, Bias, Results
 from torchtpu.runtime.chips import CHIPS
 
+pytestmark = pytest.mark.slow
+
 QUERIES, KEYS = torch.arange(300)[:, None], torch.arange(380)
 MASKS = {
     "window": (QUERIES >= KEYS) & (QUERIES - KEYS < 40),

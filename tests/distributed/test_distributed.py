@@ -34,16 +34,19 @@ def test_a_collective(name):
     assert on_four_ranks("collectives")[name] == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenarios_of("training"))
 def test_parallel_training(name):
     assert on_four_ranks("training")[name] == ""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", scenarios_of("programs"))
 def test_collectives_within_programs(name):
     assert on_four_ranks("programs")[name] == ""
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_four_ranks_resumes_on_two():
     name = "checkpoint_is_saved_or_resumed-fused"
     assert on_four_ranks("training")[name] == ""

@@ -14,6 +14,8 @@ import pytest
 
 from tests.distributed.ranks.launcher import ROOT, outputs_of, start_ranks
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT = 8
 # Far below the default timeout, and far above what a busy machine adds.
 PATIENCE = 120

@@ -4,6 +4,8 @@ import pytest
 
 from sweeps.models.checking import MODES, check
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("how", MODES)
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_moe", "gemma4"])

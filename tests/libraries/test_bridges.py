@@ -20,6 +20,8 @@ from tests.libraries.regression import Regression
 from tests.libraries.tiny import language_model, sequences
 from torchtpu.integrations import on_import
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("device", ["tpu", "tpu:0", torch.device("tpu")])
 def test_safetensors_loads_onto_the_device(device, tmp_path):

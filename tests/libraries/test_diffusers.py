@@ -10,6 +10,8 @@ from tests.helpers import assert_same
 from tests.libraries import pipelines
 from tests.libraries.pipelines import generate, stable_diffusion
 
+pytestmark = pytest.mark.slow
+
 assert_close = functools.partial(assert_same, rtol=1e-3, atol=2e-3)
 
 

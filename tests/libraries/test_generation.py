@@ -16,6 +16,8 @@ from tests.helpers import forget_programs_in_memory, on_both, to, warm_up
 from tests.libraries.tiny import language_model, sequences
 from torchtpu.graph.executable import Executable
 
+pytestmark = pytest.mark.slow
+
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 
 

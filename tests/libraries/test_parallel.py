@@ -9,6 +9,8 @@ import pytest
 from tests.distributed.ranks.launcher import ROOT
 from tests.libraries.tiny import language_model, losses_of, trainer_for
 
+pytestmark = pytest.mark.slow
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 

@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.helpers import assert_same, on_both, to
 from tests.libraries.tiny import language_model, sequences
 
+pytestmark = pytest.mark.slow
+
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
 

@@ -12,6 +12,8 @@ from torchao.quantization import qat, quantize_
 from tests.helpers import assert_same, on_both
 from tests.libraries.tiny import language_model, sequences
 
+pytestmark = pytest.mark.slow
+
 INFERENCE = {
     "int8 weights": quantization.Int8WeightOnlyConfig,
     "float8 weights": quantization.Float8WeightOnlyConfig,

@@ -9,6 +9,8 @@ from transformers import AutoTokenizer
 from tests.helpers import assert_same
 from tests.libraries.tiny import language_model, losses_of, sequences, trainer_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("options", "tolerance"),

@@ -18,6 +18,8 @@ from sweeps.cases import load, run_case
 from sweeps.exceptions import KNOWN_FAILURES, known_failure
 from torchtpu.ops.kit import table
 
+pytestmark = pytest.mark.slow
+
 CASES_FROM = {"operators": 400, "modules": 20, "optimizers": 6, "padded": 150}
 CASES_FROM |= {"large": 40, "scalars": 60, "strides": 30, "values": 120, "known": 80}
 # Many ops have no rule for padding, no bad number or no tensor to stretch, and are skipped.

@@ -8,6 +8,8 @@ import pytest
 from tests.tools.test_commands import torchtpu
 from torchtpu.runtime import cache_archive
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import sys, torch
 model = torch.nn.Linear(int(sys.argv[1]), 3).to("tpu")

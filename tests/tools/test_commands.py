@@ -12,6 +12,8 @@ import pytest
 from torchtpu.cli import selftest
 from torchtpu.preflight.report import Report
 
+pytestmark = pytest.mark.slow
+
 TROUBLED = """\
 import sys, torch, torch.nn.functional as F
 from helper import seed

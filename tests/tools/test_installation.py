@@ -12,6 +12,8 @@ import pytest
 
 from tests.helpers import error_of_python, finish, run_python, start_python
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 TRAINING_LOOP = """
     import torch, torchtpu

@@ -232,6 +232,14 @@ void launch_everything(bool waits_for_programs = true) {
   launch_due_segments(waits_for_programs);
 }
 
+// Like all of the above, it needs the launch lock held just once, or a wait could not give it up.
+void finish_everything() {
+  launch_everything();
+  wait_for_launches();
+  finish_downloads(SIZE_MAX);
+  release_dropped();
+}
+
 }  // namespace
 
 void launch_due() {
@@ -266,17 +274,14 @@ void synchronize() {
   ensure_started();
   if (Capture::current()) refuse_in_capture("Waiting for the device", "Synchronize, or time it, outside the captured step.");
   LaunchLock lock;
-  drain();
+  finish_everything();
   note_wait();
   raise_unreported();
 }
 
 void drain() {
   LaunchLock lock;
-  launch_everything();
-  wait_for_launches();
-  finish_downloads(SIZE_MAX);
-  release_dropped();
+  finish_everything();
 }
 
 bool is_idle() {
