@@ -221,3 +221,9 @@ def test_a_chips_own_lines_are_read():
     trace = jax.profiler.ProfileData.text_proto_to_serialized_xspace(text)
     found = runs.read(Piece(trace, [launch], (), print)).runs
     assert found == [runs.Run(1, 10, "mm", [(2, 5, "fusion.1")], launch)]
+
+
+def test_a_compile_names_the_line_of_a_notebooks_cell():
+    cell = compile("\nx.tanh().cpu()", "/no/such/folder/123.py", "exec")
+    profile = profile_of(lambda: exec(cell, {"x": torch.ones(1549).to("tpu")}))
+    assert "torchtpu::compile tanh for 123.py:2" in [event.name for event in profile.events()]

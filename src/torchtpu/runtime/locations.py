@@ -30,8 +30,14 @@ class Location(NamedTuple):
 
 @functools.cache
 def is_users(file: str) -> bool:
+    return Path(file).is_file() and is_users_or_a_cell(file)
+
+
+@functools.cache
+def is_users_or_a_cell(file: str) -> bool:
+    """A notebook gives each cell the name of a file that does not exist."""
     path = Path(file).resolve()
-    return path.is_file() and not any(
+    return not file.startswith("<") and not any(
         path.is_relative_to(Path(folder).resolve()) for folder in _LIBRARIES
     )
 

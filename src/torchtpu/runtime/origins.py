@@ -76,7 +76,7 @@ def _modules_and_line() -> tuple[list[nn.Module], str]:
     while frame:
         if frame.f_code is _MODULE_CALL:
             modules.append(frame.f_locals["self"])
-        elif not line and locations.is_users(file := frame.f_code.co_filename):
+        elif not line and locations.is_users_or_a_cell(file := frame.f_code.co_filename):
             line = f"{Path(file).name}:{frame.f_lineno}"
         frame = frame.f_back
     return [module for module in reversed(modules) if "_orig_mod" not in module._modules], line
