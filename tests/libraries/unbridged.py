@@ -42,6 +42,7 @@ def faults(folder):
     core().begin_capture(False)
     yield "notice_captures", not import_utils.is_cuda_stream_capturing()
     core().end_capture([], [], [])
+    import_utils.is_torch_flex_attn_available.cache_clear()  # It was imported before torchtpu.
     yield "offer_flex_attention", not import_utils.is_torch_flex_attn_available()
     model, prompt = language_model().to("tpu"), sequences(1).to("tpu")
     options = {"max_new_tokens": 1, "return_dict_in_generate": True}
