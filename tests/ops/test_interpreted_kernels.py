@@ -65,7 +65,7 @@ def copies(x, y):
     [
         (adds_to_its_output, "arbitrary", "nan"),
         (reads_past_its_block, "arbitrary", "(?i)out-of-bounds"),
-        (copies, "parallel", "a race"),
+        (copies, "parallel", "a race|RACE DETECTED"),  # From jax 0.12 the interpreter raises.
     ],
 )
 def test_the_interpreter_finds_a_planted_fault(body, order, words):
