@@ -4,12 +4,17 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 from torchtpu.eager import tiers
 from torchtpu.eager.kept import Kept
 from torchtpu.native import core
+
+
+def skip_on_torch_2_11(reason):
+    return pytest.mark.skipif(torch.__version__ < "2.12", reason=f"in torch 2.11 {reason}")
 
 
 def to(device, tree):
