@@ -1,4 +1,7 @@
 """Another name for torchtpu.pallas."""
 
-from torchtpu.pallas import *  # noqa: F403
-from torchtpu.pallas import __all__ as __all__
+import sys
+
+from torchtpu import pallas
+
+sys.modules[__name__] = pallas
