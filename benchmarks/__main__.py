@@ -5,7 +5,7 @@ import json
 import subprocess
 import sys
 
-from benchmarks import report, targets, workloads
+from benchmarks import figures, report, targets, workloads
 from benchmarks.processes import ROOT, run
 
 RIVALS = {"torch-xla": ["torch_xla==2.9.0"], "torchax": ["torchax==0.0.13", "jax", "flax"]}
@@ -73,7 +73,7 @@ def main():
     )
     options, saved = parser.parse_args(), ROOT / "build" / "benchmarks.json"
     if not options.report_only:
-        results = {"machine": report.describe_machine(), "commit": report.commit(), "steps": {}}
+        results = {"machine": figures.describe_machine(), "commit": figures.commit(), "steps": {}}
         saved.parent.mkdir(exist_ok=True)
         for workload in workloads.NAMES:
             contenders = report.CONTENDERS if options.all else _USUAL

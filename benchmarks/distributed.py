@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.distributed.fsdp import fully_shard
 
 import torchtpu  # noqa: F401
-from benchmarks import models, report
+from benchmarks import figures, models, report
 from torchtpu.distributed.lockstep import Lockstep
 
 _DEVICES = ("tpu", "cpu")
@@ -79,8 +79,8 @@ def row(what, repeats, limit=None):
     """Each repeat has our figure and the baseline's."""
     ratios = [ours / theirs for ours, theirs in repeats]
     if limit and not (dist.is_initialized() and dist.get_rank()):
-        print(report.verdict(what, statistics.median(ratios), highest=limit))
-    return [what, *map(report.with_spread, (*zip(*repeats, strict=True), ratios))]
+        print(figures.verdict(what, statistics.median(ratios), highest=limit))
+    return [what, *map(figures.with_spread, (*zip(*repeats, strict=True), ratios))]
 
 
 def launches_in(step):
@@ -111,7 +111,7 @@ def speed_rows():
             launches_in(training("tpu", parallelize, *wrap)) for wrap in ([torch.tpu.capture], [])
         )
         if dist.get_rank() == 0:
-            print(report.verdict(f"Launches in a captured {what} step", captured, highest=3))
+            print(figures.verdict(f"Launches in a captured {what} step", captured, highest=3))
         yield row(f"Launches in a {what} step, captured against Fused", [(captured, fused)])
 
 
@@ -173,10 +173,10 @@ def main():
     for position, what in enumerate(("Compiling", "Launching")):
         repeats = [(many[position], few[position]) for many, few in zip(*costs, strict=True)]
         rows.append(row(f"{what} an eager all-reduce, CPU ms, 8 ranks against 2", repeats, 1.25))
-    table = report.table(["", "`tpu`", "Baseline", "Ratio"], rows)
+    table = figures.table(["", "`tpu`", "Baseline", "Ratio"], rows)
     page = Path(__file__).parent.parent / "docs" / "distributed.md"
-    report.fill(
-        page, f"Measured at commit {report.commit()} on {report.describe_machine()}.\n\n{table}"
+    figures.fill(
+        page, f"Measured at commit {figures.commit()} on {figures.describe_machine()}.\n\n{table}"
     )
 
 

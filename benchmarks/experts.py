@@ -9,7 +9,7 @@ from transformers.models.gemma4.modeling_gemma4 import Gemma4TextExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import torchtpu  # noqa: F401
-from benchmarks import measure, report
+from benchmarks import figures, measure, report
 from torchtpu.preflight.dry_run import DryRun
 from torchtpu.runtime import offline, tpu_host
 from torchtpu.runtime.chips import CHIPS
@@ -73,7 +73,7 @@ def print_estimates():
         ours, theirs = (compiled_for_v6e(model, name) for name in ("grouped_mm", "batched_mm"))
         for what, own, other in zip(("accessed", "temporary"), ours, theirs, strict=True):
             estimates.append([f"{model}, {what}", f"{own / 1e9:.3f}", f"{other / 1e9:.3f}"])
-    print(report.table(["GB", "`grouped_mm`", "`batched_mm`"], estimates))
+    print(figures.table(["GB", "`grouped_mm`", "`batched_mm`"], estimates))
 
 
 @torch.no_grad()
@@ -84,11 +84,11 @@ def main():
     times = []
     for model in MODELS:
         repeats = [milliseconds(model) for _ in range(report.REPEATS)]
-        times.append([model, *map(report.with_spread, zip(*repeats, strict=True))])
-    table = report.table(["Milliseconds", "`grouped_mm`", "`batched_mm`", "`eager`"], times)
-    report.fill(
+        times.append([model, *map(figures.with_spread, zip(*repeats, strict=True))])
+    table = figures.table(["Milliseconds", "`grouped_mm`", "`batched_mm`", "`eager`"], times)
+    figures.fill(
         Path(__file__).parent.parent / "docs" / "kernels.md",
-        f"Measured at commit {report.commit()} on {report.describe_machine()}.\n\n{table}",
+        f"Measured at commit {figures.commit()} on {figures.describe_machine()}.\n\n{table}",
     )
 
 

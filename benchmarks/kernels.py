@@ -11,7 +11,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoModelForCausalLM
 
 import torchtpu  # noqa: F401
-from benchmarks import measure, report
+from benchmarks import figures, measure, report
 
 TOKENS, HEADS, WIDTH, WINDOW, DOCUMENTS = 4096, 8, 64, 256, 16
 _EACH, _ROUNDS = TOKENS // DOCUMENTS, 5
@@ -87,32 +87,32 @@ def main():
     wide, narrow = megabytes_of_linear_layers()
     times = {name: milliseconds(attention_steps(*mask), 1e-3) for name, mask in MASKS.items()}
     float32, bfloat16 = milliseconds(linear_steps(), 5e-2)
-    rows = [[name, *map(report.with_spread, row)] for name, row in times.items()]
+    rows = [[name, *map(figures.with_spread, row)] for name, row in times.items()]
     others = [
         [
             "One row by 49,152\N{MULTIPLICATION SIGN}576, float32",
-            f"{report.with_spread(float32)} ms",
+            f"{figures.with_spread(float32)} ms",
         ],
-        ["The same in bfloat16", f"{report.with_spread(bfloat16)} ms"],
+        ["The same in bfloat16", f"{figures.with_spread(bfloat16)} ms"],
         ["SmolLM2-135M's layers, bfloat16", f"{wide:.0f} MB"],
         ["The same with torchao's int8 weights", f"{narrow:.0f} MB"],
     ]
-    heading = f"Measured at commit {report.commit()} on {report.describe_machine()}.\n\n"
-    report.fill(
+    heading = f"Measured at commit {figures.commit()} on {figures.describe_machine()}.\n\n"
+    figures.fill(
         Path(__file__).parent.parent / "docs" / "attention.md",
-        heading + report.table(["Milliseconds", *FORMS], rows),
+        heading + figures.table(["Milliseconds", *FORMS], rows),
     )
-    report.fill(
+    figures.fill(
         Path(__file__).parent.parent / "docs" / "low-precision.md",
-        heading + report.table(["Case", "Cost"], others),
+        heading + figures.table(["Case", "Cost"], others),
     )
     for name, row in times.items():
         for form, own, full in zip(FORMS[:2], row, times["Full"], strict=False):
-            print(report.verdict(f"{name}, {form} over Inductor", ratio(own, row[2]), highest=1))
+            print(figures.verdict(f"{name}, {form} over Inductor", ratio(own, row[2]), highest=1))
             if name != "Full":
-                print(report.verdict(f"Full over {name}, {form}", ratio(full, own), lowest=4))
-    print(report.verdict("One row, bfloat16 over float32", ratio(bfloat16, float32), highest=1.5))
-    print(report.verdict("int8 weights over bfloat16", narrow / wide, highest=0.55))
+                print(figures.verdict(f"Full over {name}, {form}", ratio(full, own), lowest=4))
+    print(figures.verdict("One row, bfloat16 over float32", ratio(bfloat16, float32), highest=1.5))
+    print(figures.verdict("int8 weights over bfloat16", narrow / wide, highest=0.55))
 
 
 main()

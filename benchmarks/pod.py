@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import torchtpu  # noqa: F401
-from benchmarks import report
+from benchmarks import figures
 from torchtpu.distributed.group import Group
 from torchtpu.native import core
 from torchtpu.preflight.dry_run import DryRun
@@ -28,7 +28,6 @@ LLAMA_8B = LlamaConfig(
     num_key_value_heads=8,
     use_cache=False,
 )
-_MARKS = "<!-- pod: begin -->\n", "<!-- pod: end -->"
 
 
 def pose_as_first_of(ranks):
@@ -101,8 +100,8 @@ def main():
     }
     rows += [[f"{name}, GiB for each chip", f"{n / 2**30:.2f}"] for name, n in sizes.items()]
     level = launches.target.level.value
-    text = f"At commit {report.commit()}, {level}.\n\n{report.table(['', 'Figure'], rows)}"
-    report.fill(Path(__file__).parent.parent / "docs" / "distributed.md", text, _MARKS)
+    text = f"At commit {figures.commit()}, {level}.\n\n{figures.table(['', 'Figure'], rows)}"
+    figures.fill(Path(__file__).parent.parent / "docs" / "distributed.md", text, "pod")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,11 @@
 """Turns a run's results into the tables and the plot of docs/performance.md."""
 
-import importlib.metadata
 import math
-import os
-import re
 import statistics
-import subprocess
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+from benchmarks.figures import fill, table, with_spread
 from benchmarks.workloads import HOST_BOUND, REAL, SMALL_GPTS, SYNTHETIC
 
 CONTENDERS = {
@@ -28,19 +24,6 @@ CONTENDERS = {
 _OURS = ("debug", "strict", "fused", "compile", "compile-model", "capture")
 REPEATS = 3
 _AGREEMENT = 2e-3
-_MARKS = ("<!-- measured: begin -->\n", "<!-- measured: end -->\n")
-
-
-def describe_machine():
-    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    versions = (f"{name} {importlib.metadata.version(name)}" for name in ("torch", "jax"))
-    return (
-        f"{os.cpu_count()} cores of {processor[1] if processor else 'a CPU'}, {', '.join(versions)}"
-    )
-
-
-def commit():
-    return subprocess.check_output(["git", "describe", "--always", "--dirty"], text=True).strip()
 
 
 def agrees(row, contender):
@@ -50,27 +33,6 @@ def agrees(row, contender):
     expected = row["cpu"][0]["results"]
     pairs = (pair for run in row[contender] for pair in zip(run["results"], expected, strict=True))
     return all(math.isclose(ours, theirs, rel_tol=_AGREEMENT) for ours, theirs in pairs)
-
-
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
-def verdict(what, ratio, lowest=None, highest=None):
-    """Targets are printed, and stay out of the docs."""
-    is_met = ratio >= lowest if lowest else ratio <= highest
-    target = f"at least {lowest}" if lowest else f"at most {highest}"
-    return f"{what}: {ratio:.2f}, for {target}: {'met' if is_met else 'MISSED'}"
-
-
-def with_spread(values):
-    """The median of the repeats, then the least and the greatest."""
-    middle, low, high = (
-        f"{value:.3g}" if value < 100 else f"{value:.0f}"
-        for value in (statistics.median(values), min(values), max(values))
-    )
-    return middle if low == high else f"{middle} ({low}\N{EN DASH}{high})"
 
 
 def measured_contenders(steps, field="step"):
@@ -149,13 +111,6 @@ def plot(steps, path):
     axes.set_xticks(range(len(steps)), steps, rotation=20)
     figure.legend(loc="outside right center")
     figure.savefig(path, dpi=90)
-
-
-def fill(page, measured, marks=_MARKS):
-    """Replace the page's measured block."""
-    before, rest = page.read_text().split(marks[0])
-    page.write_text(before + marks[0] + measured + marks[1] + rest.split(marks[1])[1])
-    print(measured)
 
 
 def write(results, docs):

@@ -16,7 +16,7 @@ import torch
 import transformers
 
 import torchtpu  # noqa: F401
-from benchmarks import measure, report
+from benchmarks import figures, measure
 from benchmarks.processes import ROOT, run
 from torchtpu.shapes.buckets import bucket
 
@@ -202,9 +202,9 @@ def _rows():
 
 def main():
     rows = [[what, str(measured)] for what, measured in _rows()]
-    where = f"at commit {report.commit()} on {report.describe_machine()}"
+    where = f"at commit {figures.commit()} on {figures.describe_machine()}"
     heading = f"Measured {where}, with XLA's CPU client.\n\n"
-    report.fill(ROOT / "docs" / "shapes.md", heading + report.table(["", "Measured"], rows))
+    figures.fill(ROOT / "docs" / "shapes.md", heading + figures.table(["", "Measured"], rows))
 
 
 if __name__ == "__main__" and sys.argv[1:]:

@@ -13,7 +13,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks import report
+from benchmarks import figures
 from benchmarks.processes import ROOT, run
 
 FIRST_RELEASE = "28dbd9c"
@@ -115,7 +115,7 @@ def _jobs_table(jobs):
 
     before = f", {FIRST_RELEASE}"
     header = ["", f"Programs{before}", "Programs", f"Cold{before}", "Cold", "Warm", "CPU eager"]
-    return report.table(header, [row(*item) for item in jobs.items()])
+    return figures.table(header, [row(*item) for item in jobs.items()])
 
 
 def _summary(jobs):
@@ -144,12 +144,12 @@ def main():
         first_release = _first_release(folder)
         jobs = {job: _measure(job, first_release) for job in JOBS}
     parts = [
-        f"Measured at commit {report.commit()} on {report.describe_machine()}, "
+        f"Measured at commit {figures.commit()} on {figures.describe_machine()}, "
         "with XLA's CPU client.\n",
         _jobs_table(jobs),
-        report.table(["", "Measured"], [list(row) for row in _summary(jobs)]),
+        figures.table(["", "Measured"], [list(row) for row in _summary(jobs)]),
     ]
-    report.fill(ROOT / "docs" / "starting.md", "\n".join(parts))
+    figures.fill(ROOT / "docs" / "starting.md", "\n".join(parts))
 
 
 if __name__ == "__main__" and sys.argv[1:]:

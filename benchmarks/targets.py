@@ -2,7 +2,8 @@
 
 import statistics
 
-from benchmarks.report import CONTENDERS, speedup, verdict
+from benchmarks.figures import verdict
+from benchmarks.report import CONTENDERS, speedup
 from benchmarks.workloads import HOST_BOUND, IN_JAX, NAMES, REAL, SMALL_GPTS, SYNTHETIC
 
 _MODELS = ("gpt", "smollm2", "distilbert")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.report import table
+from benchmarks.figures import table
 from sweeps import exceptions
 from sweeps.cases import load
 from sweeps.compare import TOLERANCES

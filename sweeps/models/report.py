@@ -5,7 +5,7 @@ import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
 
-from benchmarks.report import fill, table
+from benchmarks.figures import commit, fill, table
 from sweeps.cases import load
 from sweeps.common_tests.__main__ import FOLDER as COMMON_TESTS
 from sweeps.models import LOG
@@ -88,7 +88,7 @@ def main():
     outcomes = without_skips(logged)
     versions = (f"{name} {importlib.metadata.version(name)}" for name in ("transformers", "torch"))
     parts = [
-        f"Measured with {' and '.join(versions)}, on XLA's CPU client.\n",
+        f"Measured at commit {commit()} with {' and '.join(versions)}, on XLA's CPU client.\n",
         summary(outcomes),
         exceptions(outcomes),
         common_tests(),

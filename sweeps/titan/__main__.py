@@ -12,13 +12,20 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks import figures
 from sweeps.titan import assets
 
 _ROOT = Path(__file__).parents[2]
 _WORK = _ROOT / "build" / "titan-runs"
 _BATCH, _STEPS, _RESUMED_AT = 4, 8, 4
 _TOLERANCES = {"float32": 2e-3, "bfloat16": 5e-2}
-_MARKS = "<!-- torchtitan: begin -->\n", "<!-- torchtitan: end -->"
+_HEADER = [
+    "Model",
+    "Ranks",
+    "Parallelism and options",
+    "Largest difference in a loss",
+    "Compiles in the last step",
+]
 # The length of a sequence. Context parallelism needs 256 tokens for each of its ranks.
 _MODELS = {"llama3": 512, "qwen3": 128, "deepseek_v3": 128, "gpt_oss": 128}
 _DEGREES = {
@@ -167,7 +174,7 @@ def outcome(run):
 
 def main(*names):
     _WORK.mkdir(parents=True, exist_ok=True)
-    commit = subprocess.check_output(["git", "describe", "--always", "--dirty"], text=True).strip()
+    commit = figures.commit()
     rows, has_failed = [], False
     for run in (run for run in RUNS if not names or any(name in run.name for name in names)):
         try:
@@ -177,18 +184,13 @@ def main(*names):
         except RuntimeError as error:
             print(run.name, error)
             cells, has_failed = ("fails", ""), True
-        rows.append(
-            f"| `{run.model}` | {run.ranks} | {', '.join(run.features)} | {' | '.join(cells)} |\n"
-        )
-        print(rows[-1], end="", flush=True)
+        rows.append([f"`{run.model}`", str(run.ranks), ", ".join(run.features), *cells])
+        print(*rows[-1], sep=" | ", flush=True)
     if not names:
         versions = [f"{n} {importlib.metadata.version(n)}" for n in ("torchtitan", "torch", "jax")]
-        header = "| Model | Ranks | Parallelism and options | Largest difference in a loss | "
-        header += "Compiles in the last step |\n" + "| --- " * 5 + "|\n"
-        text = f"Run at commit {commit}, with {', '.join(versions)}.\n\n{header}{''.join(rows)}"
+        text = f"Run at commit {commit}, with {', '.join(versions)}.\n\n"
         page = _ROOT / "docs" / "compatibility.md"
-        before, rest = page.read_text().split(_MARKS[0])
-        page.write_text(before + _MARKS[0] + text + _MARKS[1] + rest.split(_MARKS[1])[1])
+        figures.fill(page, text + figures.table(_HEADER, rows), "torchtitan")
     return has_failed
 
 
