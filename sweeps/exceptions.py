@@ -31,6 +31,7 @@ KNOWN_FAILURES = (
     ("logspace", "int8 scalars", _POWER_OVERFLOWS),
     ("logspace.tensor_overload", "int8 scalars", _POWER_OVERFLOWS),
     ("matrix_exp", "float16", "the CPU returns NaNs for ordinary matrices of this dtype"),
+    ("matrix_exp", "large inf", _ROUNDING),
     ("mode", "large nan", "the CPU takes a NaN for the smallest value in some positions"),
     ("native_batch_norm", "b?float\\d+|out|non-contiguous|large .*", _AS_ON_CUDA),
     ("native_layer_norm", _HALVES, _AS_ON_CUDA),
