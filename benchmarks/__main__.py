@@ -31,7 +31,7 @@ def measure_steps(workload, contenders):
     """Each contender's repeats. They take turns, so that a slow minute hits them all."""
     chosen = [name for name in contenders if workload in _ONLY_ON.get(name, workloads.NAMES)]
     row = {name: [] for name in chosen}
-    for _ in range(report.REPEATS):
+    for _ in range(figures.REPEATS):
         for name in chosen:
             row[name].append(run("measure", name, workload, python=python_for(name)))
     return row
@@ -43,7 +43,7 @@ def peak(*arguments):
 
 def measure_peaks():
     names = ("cpu", "strict", "fused", "capture")
-    return {name: [peak("training_peak", name) for _ in range(report.REPEATS)] for name in names}
+    return {name: [peak("training_peak", name) for _ in range(figures.REPEATS)] for name in names}
 
 
 def measure_overheads():

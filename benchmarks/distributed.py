@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.distributed.fsdp import fully_shard
 
 import torchtpu  # noqa: F401
-from benchmarks import figures, models, report
+from benchmarks import figures, models
 from torchtpu.distributed.lockstep import Lockstep
 
 _DEVICES = ("tpu", "cpu")
@@ -103,7 +103,7 @@ def speed_rows():
         ("FSDP2 step, Fused", lambda device: training(device, sharded), 1.25),
         ("FSDP2 step, captured", lambda device: training(device, sharded, torch.tpu.capture), 0.6),
     ]:
-        repeats = [compare(make_step) for _ in range(report.REPEATS)]
+        repeats = [compare(make_step) for _ in range(figures.REPEATS)]
         assert not any(compiles for *_, compiles in repeats), f"a steady {what} compiled"
         yield row(f"{what}, ms, 2 ranks, against gloo", [each[:2] for each in repeats], limit)
     for what, parallelize in (("DDP", replicated), ("FSDP2", sharded)):
@@ -120,7 +120,7 @@ def eager_costs():
 
     The ranks share two cores, so the clock would measure the others' work too.
     """
-    for repeat in range(report.REPEATS):
+    for repeat in range(figures.REPEATS):
         compiles, launches = [], []
         for length in range(1024 + 5 * repeat, 1029 + 5 * repeat):
             x = torch.ones(length).to("tpu")

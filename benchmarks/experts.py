@@ -9,7 +9,7 @@ from transformers.models.gemma4.modeling_gemma4 import Gemma4TextExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import torchtpu  # noqa: F401
-from benchmarks import figures, measure, report
+from benchmarks import figures, measure
 from torchtpu.preflight.dry_run import DryRun
 from torchtpu.runtime import offline, tpu_host
 from torchtpu.runtime.chips import CHIPS
@@ -83,7 +83,7 @@ def main():
         print_estimates()
     times = []
     for model in MODELS:
-        repeats = [milliseconds(model) for _ in range(report.REPEATS)]
+        repeats = [milliseconds(model) for _ in range(figures.REPEATS)]
         times.append([model, *map(figures.with_spread, zip(*repeats, strict=True))])
     table = figures.table(["Milliseconds", "`grouped_mm`", "`batched_mm`", "`eager`"], times)
     figures.fill(

@@ -7,6 +7,8 @@ import statistics
 import subprocess
 from pathlib import Path
 
+REPEATS = 3
+
 
 def describe_machine():
     processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())

@@ -11,7 +11,7 @@ from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from transformers import AutoModelForCausalLM
 
 import torchtpu  # noqa: F401
-from benchmarks import figures, measure, report
+from benchmarks import figures, measure
 
 TOKENS, HEADS, WIDTH, WINDOW, DOCUMENTS = 4096, 8, 64, 256, 16
 _EACH, _ROUNDS = TOKENS // DOCUMENTS, 5
@@ -58,7 +58,7 @@ def milliseconds(steps, tolerance):
         rounds = [[1e3 * measure.timed(step)[0] for step in steps] for _ in range(_ROUNDS)]
         return map(statistics.median, zip(*rounds, strict=True))
 
-    return [*zip(*(repeat() for _ in range(report.REPEATS)), strict=True)]
+    return [*zip(*(repeat() for _ in range(figures.REPEATS)), strict=True)]
 
 
 def megabytes_of_linear_layers():

@@ -22,7 +22,6 @@ CONTENDERS = {
     "torchax": "torchax 0.0.13, eager",
 }
 _OURS = ("debug", "strict", "fused", "compile", "compile-model", "capture")
-REPEATS = 3
 _AGREEMENT = 2e-3
 
 
