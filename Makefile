@@ -3,7 +3,7 @@ NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel demo test test-slow test-compiled test-emulated test-versions test-newest test-oldest lint fuzz sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-shapes bench-start
+.PHONY: install wheel demo test test-slow test-compiled test-emulated test-versions test-newest test-oldest lint fuzz sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-common-tests sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-shapes bench-start
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -86,8 +86,11 @@ sweep-values: install
 
 sweep-models: install
 	$(BIN)/python -m sweeps.models
-	$(BIN)/python -m sweeps.common_tests
 	$(BIN)/python -m sweeps.models.report
+
+# Downloads the source distribution of Transformers, which holds its tests.
+sweep-common-tests: install
+	$(BIN)/python -m sweeps.common_tests
 
 # torchtitan needs a newer torch, and an older tokenizers.
 sweep-titan:

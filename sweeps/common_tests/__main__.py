@@ -1,4 +1,4 @@
-"""python -m sweeps.common_tests: run the suite on the CPU and on `tpu`, and keep both reports."""
+"""python -m sweeps.common_tests: run the suite on the CPU and on `tpu`, and compare the two."""
 
 import importlib.metadata
 import os
@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from sweeps.common_tests.report import pass_rate
 
 FOLDER = Path("build/models/common_tests").resolve()
 # The mixin imports these, and the source distribution leaves them out.
@@ -44,6 +46,7 @@ def main():
             f"--junitxml={device}.xml",
         ]
         subprocess.run([*command, suite, *sys.argv[1:]], cwd=FOLDER, env=os.environ | variables)
+    print(pass_rate(FOLDER))
 
 
 if __name__ == "__main__":

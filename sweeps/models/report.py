@@ -3,11 +3,9 @@
 import importlib.metadata
 import textwrap
 from pathlib import Path
-from xml.etree import ElementTree
 
 from benchmarks.figures import commit, fill, table
 from sweeps.cases import load
-from sweeps.common_tests.__main__ import FOLDER as COMMON_TESTS
 from sweeps.models import LOG
 from sweeps.models.building import ARCHITECTURES
 from sweeps.report import without_skips
@@ -41,34 +39,7 @@ def exceptions(outcomes):
         elif on_host:
             found.setdefault((outcome.entry, f"On the host: {on_host}"), []).append(outcome.check)
     rows = [[name, ", ".join(modes), why] for (name, why), modes in sorted(found.items())]
-    return table(["Architecture", "Modes", "Result"], rows)
-
-
-def verdicts(device):
-    """For each test that was not skipped, whether it passed."""
-    cases = ElementTree.parse(COMMON_TESTS / f"{device}.xml").iter("testcase")
-    return {
-        f"{case.get('classname').rpartition('.')[2]}.{case.get('name')}": not any(
-            child.tag in ("failure", "error") for child in case
-        )
-        for case in cases
-        if case.find("skipped") is None
-    }
-
-
-def common_tests():
-    on_cpu = verdicts("cpu")
-    counted = {name: passed for name, passed in verdicts("tpu").items() if on_cpu.get(name, True)}
-    failed = [f"- `{name}`\n" for name, passed in sorted(counted.items()) if not passed]
-    passed = len(counted) - len(failed)
-    rate = f"{passed} of {len(counted)} ({passed / len(counted):.1%})"
-    heading = f"Of the `ModelTesterMixin` tests, {rate} pass.{' These fail:' if failed else ''}\n"
-    parts = [heading, "".join(failed)] if failed else [heading]
-    if missed := sorted(name for name in on_cpu.keys() - counted.keys() if on_cpu[name]):
-        names = ", ".join(f"`{name}`" for name in sorted({n.partition(".")[2] for n in missed}))
-        text = f"Another {len(missed)} pass on the CPU, and were skipped or not run: {names}."
-        parts.append(textwrap.fill(text, 100) + "\n")
-    return "\n".join(parts)
+    return table(["Architecture", "Modes", "Result"], rows) if rows else "No op ran on the host.\n"
 
 
 def left_out(logged):
@@ -91,7 +62,6 @@ def main():
         f"Measured at commit {commit()} with {' and '.join(versions)}, on XLA's CPU client.\n",
         summary(outcomes),
         exceptions(outcomes),
-        common_tests(),
         left_out(logged),
     ]
     fill(_PAGE, "\n".join(parts) + "\n")
