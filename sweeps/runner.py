@@ -3,6 +3,7 @@
 import collections
 import gc
 import itertools
+import math
 import multiprocessing
 import multiprocessing.connection
 import time
@@ -28,14 +29,16 @@ class _Worker:
         self.process = context.Process(target=_serve, args=(theirs, cases, run), daemon=True)
         self.process.start()
         theirs.close()
+        self.cases_started = 0
 
     def start(self, indices):
         self.index, *self.later = indices
+        self.cases_started += 1
         self.deadline = time.monotonic() + _SECONDS_PER_CASE
         self.connection.send(self.index)
 
 
-def run_all(cases, jobs, run=run_case):
+def run_all(cases, jobs, run=run_case, cases_per_worker=math.inf):
     """Yield each case's outcome as it finishes."""
     # An entry's cases share most of their programs, so one worker takes them all.
     by_entry = itertools.groupby(range(len(cases)), lambda index: cases[index].entry)
@@ -54,7 +57,10 @@ def run_all(cases, jobs, run=run_case):
             busy.remove(worker)
             try:
                 outcome = worker.connection.recv()
-                idle.append(worker)
+                if worker.later or worker.cases_started < cases_per_worker:
+                    idle.append(worker)
+                else:
+                    worker.process.kill()
             except EOFError:
                 worker.process.join()
                 case = cases[worker.index]

@@ -18,6 +18,8 @@ from sweeps.models.building import ARCHITECTURES
 from sweeps.models.checking import MODES, check
 from sweeps.runner import run_all
 
+# A worker's memory grows with each new architecture, to about 10 GB over half of them.
+_CASES_PER_WORKER = 120
 _SCRIPT = '''"""{message}"""
 
 from sweeps.models.building import build
@@ -59,7 +61,8 @@ def main():
     ]
     gc.freeze()
     start = time.monotonic()
-    for count, outcome in enumerate(run_all(cases, options.jobs, lambda c: run_case(c, 1)), 1):
+    outcomes = run_all(cases, options.jobs, lambda case: run_case(case, 1), _CASES_PER_WORKER)
+    for count, outcome in enumerate(outcomes, 1):
         name, mode = outcome.entry, outcome.check
         progress = f"[{count}/{len(cases)}, {time.monotonic() - start:.0f} s]"
         print(progress, name, mode, outcome.status, outcome.message, *outcome.host_fallbacks)
