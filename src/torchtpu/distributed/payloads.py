@@ -56,6 +56,8 @@ def _all_reduce(x: Array, groups: Groups, option: str) -> Array:
     if option == "AVG":
         return _averaged(_all_reduce(x, groups, "SUM"), groups)
     if option == "SUM" and x.dtype != np.bool_:
+        if x.nbytes < _FEWEST_BYTES_BY_HAND:
+            return exchanges.all_reduce(x, groups)
         return _summed(exchanges.all_reduce, _reduced_in_shares, x, groups)
     if option in ("MAX", "MIN") and x.dtype.itemsize <= 4 and x.dtype != np.uint32:
         return _extreme(x, groups, option == "MIN")
@@ -66,7 +68,7 @@ def _summed(
     own: Callable[..., Array], by_hand: Callable[..., Array], x: Array, groups: Groups
 ) -> Array:
     """At middling sizes, XLA's CPU client moves data three times as fast as it sums it."""
-    if not _FEWEST_BYTES_BY_HAND <= x.nbytes <= _MOST_BYTES_BY_HAND:
+    if x.nbytes > _MOST_BYTES_BY_HAND:
         return own(x, groups)
     return by_platform(lambda x: by_hand(x, groups, "SUM"), lambda x: own(x, groups), x)
 
@@ -101,6 +103,8 @@ def _reduce_scatter(x: Array, groups: Groups, option: str) -> Array:
     if option == "AVG":
         return _averaged(_reduce_scatter(x, groups, "SUM"), groups)
     if option == "SUM" and x.dtype != np.bool_ and x.dtype.itemsize < 8:
+        # Small ones go by hand too. The CPU client's own would shrink its sockets' buffers to fit
+        # them, and the group's later collectives would crawl.
         return _summed(exchanges.summed_rows, _reduced_rows, x, groups)
     return _reduced_rows(x, groups, option)
 
