@@ -7,6 +7,7 @@ import os
 import re
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -147,6 +148,15 @@ def test_every_collective_lowers_for_a_slice(chip, ranks):
         text = lowered.lower(CHIPS[chip], *function)[0].as_text()
         assert re.search(r"stablehlo\.(all_|reduce_scatter|collective_permute)", text)
         assert not re.search("bitcast_convert.*f64", text)
+
+
+@pytest.mark.parametrize("op", ["SUM", "AVG"])
+def test_only_a_tpu_gets_xlas_own_reduce_scatter_for_a_small_tensor(op):
+    """On the CPU client, it would leave the group's sockets with tiny buffers."""
+    function = programs.guarded(Payload("reduce_scatter", op, np.dtype("float32"), (8,), (4,)), 2)
+    on_cpu = jax.jit(function[0]).trace(*function[1]).lower(lowering_platforms=("cpu",))
+    assert "stablehlo.reduce_scatter" not in on_cpu.as_text()
+    assert "stablehlo.reduce_scatter" in lowered.lower(CHIPS["v6e"], *function)[0].as_text()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -302,3 +302,12 @@ def sums_of_middling_size(rank, size, folder):
     dist.reduce_scatter_tensor(part := blank(2049), (x := inputs[rank].to("tpu")).flatten())
     dist.all_reduce(odd := x[1:].flatten().clone())
     assert_same([part, odd], [sum(inputs)[rank], sum(inputs)[1:].flatten()])
+
+
+@scenario("strict")
+def large_reduce_scatter(rank, size, folder):
+    """Past 8 MiB the stand-in uses XLA's own op, as a TPU does at every size."""
+    share = 2**21 // size + 1
+    ramp = (torch.arange(size * share) % 1021).float()
+    dist.reduce_scatter_tensor(part := blank(share), (ramp + rank).to("tpu"))
+    assert_same(part, (size * ramp + sum(range(size))).view(size, -1)[rank])
