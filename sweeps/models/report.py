@@ -8,10 +8,10 @@ from benchmarks.figures import commit, fill, table
 from sweeps.cases import load
 from sweeps.models import LOG
 from sweeps.models.building import ARCHITECTURES
+from sweeps.models.checking import MODES
 from sweeps.report import without_skips
 
 _PAGE = Path(__file__).parents[2] / "docs" / "compatibility.md"
-_MODES = ("strict", "fused", "compiled")
 
 
 def share(outcomes):
@@ -21,12 +21,12 @@ def share(outcomes):
 
 def summary(outcomes):
     def row(title, chosen):
-        return [title, *(share([o for o in chosen if o.check == mode]) for mode in _MODES)]
+        return [title, *(share([o for o in chosen if o.check == mode]) for mode in MODES)]
 
     families = sorted({outcome.suite for outcome in outcomes})
     rows = [row(family, [o for o in outcomes if o.suite == family]) for family in families]
     rows.append(row("**all**", outcomes))
-    return table(["Family", *map(str.title, _MODES)], rows)
+    return table(["Family", *map(str.title, MODES)], rows)
 
 
 def exceptions(outcomes):
@@ -45,7 +45,7 @@ def exceptions(outcomes):
 def left_out(logged):
     statuses = {(outcome.entry, outcome.check): outcome.status for outcome in logged}
     shrunk = {outcome.entry for outcome in without_skips(logged)}
-    missed = {mode: sum((name, mode) not in statuses for name in shrunk) for mode in _MODES}
+    missed = {mode: sum((name, mode) not in statuses for name in shrunk) for mode in MODES}
     lines = [f"{mode.title()} was not run on {n} of them." for mode, n in missed.items() if n]
     if untraced := sorted(name for name in shrunk if statuses.get((name, "compiled")) == "skip"):
         lines.append(f"These do not compile on the CPU: {', '.join(untraced)}.")

@@ -154,7 +154,7 @@ def test_every_collective_lowers_for_a_slice(chip, ranks):
 def test_only_a_tpu_gets_xlas_own_reduce_scatter_for_a_small_tensor(op):
     """On the CPU client, it would leave the group's sockets with tiny buffers."""
     function = programs.guarded(Payload("reduce_scatter", op, np.dtype("float32"), (8,), (4,)), 2)
-    on_cpu = jax.jit(function[0]).trace(*function[1]).lower(lowering_platforms=("cpu",))
+    on_cpu = compiler.lower(*function, jax.devices("cpu")[0]).program
     assert "stablehlo.reduce_scatter" not in on_cpu.as_text()
     assert "stablehlo.reduce_scatter" in lowered.lower(CHIPS["v6e"], *function)[0].as_text()
 
