@@ -50,6 +50,7 @@ def _fresh_start(monkeypatch):
     torch.manual_seed(0)
     torch.tpu.reset_stats()
     places._places.clear()  # A line of a library would seem to vary, over tests of several sizes.
+    places._usual_sizes.clear()
     yield
     if torch.tpu.is_initialized():
         torch.tpu.synchronize()  # An error that a test left on the device is that test's.

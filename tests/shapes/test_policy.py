@@ -157,6 +157,40 @@ def test_one_of_a_few_sizes_goes_back_to_exact_when_it_is_the_usual_one():
     assert is_padded(7)
 
 
+FEW_SIZES = """
+    import torch, torchtpu
+    nn, sizes, steps_with_new_programs = torch.nn, {sizes}, []
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.LayerNorm(8), nn.Linear(8, 4))
+    expected = model(torch.ones(1, 8)).sum().item()
+    model.to("tpu")
+    for step in range(110 * len(sizes)):
+        torch.tpu.reset_stats()
+        loss = model(torch.ones(sizes[step % len(sizes)], 8).to("tpu")).sum(1).mean()
+        loss.backward()
+        assert abs(loss.item() - expected) < 1e-4
+        if torch.tpu.stats().compiles + torch.tpu.stats().disk_hits:
+            steps_with_new_programs.append(step)
+    print(steps_with_new_programs[-1] // len(sizes))
+"""
+
+
+@pytest.mark.parametrize("sizes", [(20, 23, 27), (20, 21)])
+def test_usual_sizes_become_exact_for_the_whole_model_at_once(sizes, tmp_path):
+    code = FEW_SIZES.format(sizes=sizes)
+    last_round, after_a_restart = (
+        int(run_python(code, TORCH_TPU_CACHE_DIR=tmp_path)) for _ in range(2)
+    )
+    assert last_round == 50
+    assert after_a_restart <= 1
+
+
+def test_a_size_that_is_usual_elsewhere_is_still_padded_where_sizes_vary():
+    assert [is_padded(size) for size in (10, *[24] * 60)][-1] is False
+    for size in (10, 24):
+        (result := torch.ones(size, 7).to("tpu").cosh()).cpu()
+    assert bounds(result) == [32, 0]
+
+
 def test_a_first_step_that_differs_from_all_later_ones_starts_no_padding():
     prompt, token = (torch.ones(n, 6).to("tpu").exp() for n in (10, 4))
     for x in (prompt, token, token):

@@ -15,6 +15,7 @@ class Lesson(NamedTuple):
     """What a later process needs to know about a dimension that varies."""
 
     fixed: Sequence[int]
+    usual: Sequence[int]
     # The sizes that came before it was seen to vary, each with its visit. A run that repeats them
     # leaves them exact again, since those are the programs that have been compiled.
     exact_visits: Sequence[tuple[int, int]]
@@ -25,6 +26,8 @@ class History:
         self.varies = recalled is not None
         # These stay exact although others vary.
         self.fixed = set(recalled.fixed if recalled else ())
+        # Those of them that were padded at first, until they had come often enough.
+        self.usual = set(recalled.usual if recalled else ())
         self._exact_visits = {
             (size, at) for size, at in (recalled.exact_visits if recalled else ())
         }
@@ -73,7 +76,7 @@ class History:
 
     @property
     def lesson(self) -> Lesson:
-        return Lesson(sorted(self.fixed), sorted(self._exact_visits))
+        return Lesson(sorted(self.fixed), sorted(self.usual), sorted(self._exact_visits))
 
     def keep_padding(self) -> None:
         """No size is to go back to exact for being the usual one."""
@@ -115,3 +118,4 @@ class History:
             self._uses = None
         elif len(self._uses[size]) > _ITERATIONS_OF_USUAL_SIZE:
             self.fixed.add(size)
+            self.usual.add(size)

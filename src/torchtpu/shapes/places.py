@@ -18,6 +18,9 @@ from torchtpu.shapes.history import History
 
 _places: Lru[Hashable, tuple[int, dict[Hashable, History]]] = Lru(8192)
 _MOST_FORWARD_SIZES = 4096
+# The sizes that some place has stopped padding. They reach later places exact, and would look new
+# there: each in turn would pad them and count them again, with a round of compiles for each.
+_usual_sizes: set[int] = set()
 
 
 class _ForwardPass:
@@ -98,6 +101,8 @@ class Place:
         if free.may_count_rows and (announced := policy.announced_bound(free.size)):
             return announced
         size, history = free.size, self._history(free.name)
+        if size in _usual_sizes and not (is_source or history.varies):
+            return 0
         in_forward = _forward.bounds.get(size) or history.backward_bounds.get(size, 0)
         if self._caller.node and not in_forward:
             # All the nodes of a kind are one place, so a new size there says little by itself.
@@ -120,6 +125,7 @@ class Place:
         # Places that make the same call share a plan, so this one may have missed the first size.
         history.varies |= history.is_new and (self._op, free.name, size) in _forward.started
         history.note(size, core().iteration(), is_source, looks_like_input)
+        _usual_sizes.update(history.usual)
         history.follows_marks &= bool(policy.marked_bound(size)) or size in history.fixed
         is_asked_for = history.follows_marks or policy.setting() is policy.Setting.ALWAYS
         if is_asked_for and history.pads(size):
