@@ -89,6 +89,29 @@ def test_offloaded_models_visit_the_device(offload):
     assert (images[0].device.type, pipeline.unet.device.type != "tpu") == ("tpu", True)
 
 
+@pytest.mark.parametrize("to_disk", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"offload_type": "block_level", "num_blocks_per_group": 1},
+        {"offload_type": "leaf_level", "non_blocking": True},
+        {"offload_type": "leaf_level", "use_stream": True},
+        {"offload_type": "leaf_level", "use_stream": True, "record_stream": True},
+    ],
+    ids=["blocks", "non_blocking", "stream", "record_stream"],
+)
+def test_groups_of_layers_are_offloaded(options, to_disk, tmp_path):
+    pipeline, arguments = stable_diffusion()
+    folder = str(tmp_path) if to_disk else None
+    pipeline.unet.enable_group_offload(torch.device("tpu"), offload_to_disk_path=folder, **options)
+    pipeline.vae.to("tpu"), pipeline.text_encoder.to("tpu")
+    images = generate(pipeline, arguments, "tpu")
+    assert_close(images, generate(*stable_diffusion(), "cpu"))
+    assert images[0].device.type == "tpu"
+    assert all(weight.is_cpu for weight in pipeline.unet.parameters())
+    assert any(tmp_path.glob("*.safetensors")) == to_disk
+
+
 def test_ddpm_draws_the_cpus_image_from_the_same_seed(fused):
     pipeline = diffusers.DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
     options = {"num_inference_steps": 4, "output_type": "np"}
