@@ -5,7 +5,7 @@ import re
 _HALVES = "bfloat16|float16"
 _AS_ON_CUDA = "saved statistics are float32, and are kept in eval mode, as on CUDA"
 _NO_COMPLEX32 = "XLA has no complex32"
-_ROUNDING = "a few elements differ by float32 rounding"
+ROUNDING = "a few elements differ by float32 rounding"
 _AT_POLES = "the CPU gives a finite value at some poles"
 _BESSEL = "it differs from the CPU in the seventh digit"
 _NO_MEAN = "beside an Inf the CPU's running mean is NaN, and the device's is Inf"
@@ -26,12 +26,12 @@ KNOWN_FAILURES = (
         "large inf",
         "whether a product has fallen to 0 before an Inf depends on its order",
     ),
-    ("grid_sampler_3d", "gradient", _ROUNDING),
-    ("logcumsumexp", "gradient", _ROUNDING),
+    ("grid_sampler_3d", "gradient", ROUNDING),
+    ("logcumsumexp", "gradient", ROUNDING),
     ("logspace", "int8 scalars", _POWER_OVERFLOWS),
     ("logspace.tensor_overload", "int8 scalars", _POWER_OVERFLOWS),
     ("matrix_exp", "float16", "the CPU returns NaNs for ordinary matrices of this dtype"),
-    ("matrix_exp", "large inf", _ROUNDING),
+    ("matrix_exp", "large inf", ROUNDING),
     ("mode", "large nan", "the CPU takes a NaN for the smallest value in some positions"),
     ("native_batch_norm", "b?float\\d+|out|non-contiguous|large .*", _AS_ON_CUDA),
     ("native_layer_norm", _HALVES, _AS_ON_CUDA),

@@ -15,7 +15,7 @@ import torch
 
 from sweeps import cuda_ops
 from sweeps.cases import load, run_case
-from sweeps.exceptions import KNOWN_FAILURES, known_failure
+from sweeps.exceptions import KNOWN_FAILURES, ROUNDING, known_failure
 from torchtpu.ops.kit import table
 
 pytestmark = pytest.mark.slow
@@ -54,6 +54,12 @@ def cases_by_entry():
     return found
 
 
+def fails(case):
+    # Which samples fail by rounding depends on the host's processor.
+    seeds = 16 if known_failure(case.entry, case.check) == ROUNDING else 1
+    return any(run_case(case, None, seed).status == "fail" for seed in range(seeds))
+
+
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="samples come and go")
 @pytest.mark.parametrize(
     ("entry", "checks"),
@@ -65,7 +71,7 @@ def cases_by_entry():
 def test_a_known_failure_still_fails(entry, checks, monkeypatch):
     monkeypatch.delenv("TORCH_TPU_HOST_FALLBACK")
     cases = [case for case in cases_by_entry()[entry] if re.fullmatch(checks, case.check)]
-    if cases and all(run_case(case, None).status == "fail" for case in cases):
+    if cases and all(fails(case) for case in cases):
         raise Fails
 
 
