@@ -1,8 +1,13 @@
 import errno
 import itertools
 import os
+import signal
 import stat
+import subprocess
+import sys
 import tempfile
+import textwrap
+import threading
 import warnings
 
 import jax
@@ -11,6 +16,7 @@ import torch
 
 from tests.helpers import finish, forget_programs_in_memory, run_python, start_python
 from tests.tools.test_installation import torchtpu_command
+from torchtpu.native import turns
 from torchtpu.runtime import cache_files, disk_cache, notices
 
 UNSEEN_LENGTHS = itertools.count(11001)
@@ -113,19 +119,58 @@ def test_a_full_or_read_only_folder_costs_one_warning(code, folder, run, monkeyp
 def test_the_size_is_bounded_and_recent_entries_stay(folder, monkeypatch):
     monkeypatch.setenv("TORCH_TPU_CACHE_MAX_MB", "1")
     for index in range(40):
-        cache_files.write(f"entry-{index}", bytes(60_000))
-        os.utime(folder / f"entry-{index}.program", (index, index))
-        assert cache_files.read("entry-0") is not None
+        cache_files.write(f"{index:048x}", bytes(60_000))
+        os.utime(folder / f"{index:048x}.program", (index, index))
+        assert cache_files.read("0" * 48) is not None
     assert sum(entry.nbytes for entry in cache_files.entries()) <= 2**20
-    assert [cache_files.read(f"entry-{index}") is None for index in (1, 39)] == [True, False]
+    assert [cache_files.read(f"{index:048x}") is None for index in (1, 39)] == [True, False]
 
 
 def test_the_command_shows_and_clears_only_programs(folder, run):
     run()
-    (folder / "notes.txt").write_text("mine")
+    names = ("programs/notes.txt", "programs/x.program", "plans/x.plan", "plans/cafe.plan")
+    for name in names:
+        (folder.parent / name).write_text("mine")
+    (folder / f"{'0' * 48}.program.x_1.partial").write_text("from a killed process")
     assert "programs: 1" in torchtpu_command("cache", "info").stdout
     assert "Removed 1 programs" in torchtpu_command("cache", "clear").stdout
-    assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+    assert {*folder.parent.glob("*/*")} == {folder.parent / name for name in names}
+
+
+def test_an_entry_that_others_can_change_is_not_loaded(folder, run):
+    run()
+    (entry,) = folder.iterdir()
+    entry.chmod(0o666)
+    with pytest.warns(UserWarning, match="other users can write"):
+        assert [run(), run()] == [(1, 0), (0, 1)]
+
+
+def test_a_job_waits_for_one_that_compiles_but_not_once_that_is_suspended(folder, monkeypatch):
+    code = """
+        import sys
+        from torchtpu.runtime import cache_files
+        with cache_files.locked("entry"):
+            print(flush=True)
+            sys.stdin.read()
+    """
+    monkeypatch.setattr(turns, "_SECONDS_OF_SILENCE", 1.0)
+
+    def take_turn():
+        with cache_files.locked("entry"):
+            has_turn.set()
+
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        try:
+            assert holder.stdout.readline()
+            has_turn = threading.Event()
+            threading.Thread(target=take_turn).start()
+            assert not has_turn.wait(2)
+            holder.send_signal(signal.SIGSTOP)
+            assert has_turn.wait(30)
+        finally:
+            holder.send_signal(signal.SIGCONT)
+    assert holder.returncode == 0
 
 
 def test_programs_compiled_with_other_jax_options_are_kept_apart(folder, run):

@@ -1,10 +1,12 @@
 """`torchtpu cache warm`, `export` and `import`."""
 
 import json
+import struct
 import zipfile
 
 import pytest
 
+from tests.helpers import run_python
 from tests.tools.test_commands import torchtpu
 from torchtpu.runtime import cache_archive
 
@@ -117,6 +119,49 @@ def test_a_bad_file_is_refused_by_name_and_changes_nothing(
     with pytest.raises(RuntimeError, match=f"bad.zip was not imported.*{words}"):
         cache_archive.import_from(bad)
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")} == before
+
+
+def understated(path, method, members):
+    """The last member unpacks to 512 MB, and declares 100 bytes."""
+    *others, (last, _) = members.items()
+    with zipfile.ZipFile(path, "w", method) as archive:
+        for name, data in others:
+            archive.writestr(name, data)
+        with archive.open(last, "w") as member:
+            for _ in range(512):
+                member.write(bytes(1 << 20))
+        archive.getinfo(last).file_size = 100
+
+
+def test_a_file_that_would_unpack_to_far_more_is_refused_in_little_memory(exported, tmp_path):
+    with zipfile.ZipFile(exported) as archive:
+        members = {name: archive.read(name) for name in reversed(archive.namelist())}
+    understated(tmp_path / "bzip2.zip", zipfile.ZIP_BZIP2, {"manifest.json": b""})
+    understated(tmp_path / "deflate.zip", zipfile.ZIP_DEFLATED, members)
+    with (tmp_path / "index.zip").open("wb") as file:
+        file.seek(size := 1 << 30)
+        file.write(struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 1, 1, size, 0, 0))
+    code = """
+        import pathlib, resource
+        from torchtpu.runtime import cache_archive, disk_cache
+        disk_cache.toolchain()
+        mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        seconds = int(sum(resource.getrusage(resource.RUSAGE_SELF)[:2]))
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + (200 << 20),) * 2)
+        resource.setrlimit(resource.RLIMIT_CPU, (seconds + 10,) * 2)
+        for path in sorted(pathlib.Path().glob("*.zip")):
+            try:
+                cache_archive.import_from(path)
+            except RuntimeError as error:
+                print(error)
+    """
+    with zipfile.ZipFile(tmp_path / "many.zip", "w") as archive:
+        for number in range(160_000):
+            archive.writestr(f"{number:x}", b"")
+    refusals = run_python(code, cwd=tmp_path, TORCH_TPU_CACHE_DIR=tmp_path / "cache").splitlines()
+    reasons = ("another method", "Bad CRC", "index takes more than 8 MB", "no item named")
+    for refusal, reason in zip(refusals, reasons, strict=True):
+        assert reason in refusal
 
 
 def test_an_empty_cache_is_not_exported(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Where built and compiled files are kept."""
+"""Where built and compiled files are kept, and who may write there."""
 
 import os
 from pathlib import Path
@@ -16,6 +16,13 @@ def program_folder() -> Path:
 
 def build_folder() -> Path:
     return _folder("TORCH_TPU_BUILD_DIR", default_cache_folder() / "core")
+
+
+def check_private(path: Path) -> None:
+    """Our files are executable code, so nobody else may be able to plant or change one."""
+    status = path.stat()
+    if status.st_uid not in (os.geteuid(), 0) or status.st_mode & 0o022:
+        raise PermissionError(f"other users can write to {path}")
 
 
 def _folder(variable: str, default: Path) -> Path:

@@ -1,6 +1,6 @@
 """Builds the core once for each torch version, Python ABI and source hash, and loads it."""
 
-import fcntl
+import contextlib
 import functools
 import hashlib
 import importlib.util
@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, cast
 import ninja
 import torch
 
-from torchtpu.native.folders import build_folder
+from torchtpu.native.folders import build_folder, check_private
+from torchtpu.native.turns import turn
 
 if TYPE_CHECKING:
     from torchtpu.native.core import Core
@@ -54,39 +55,50 @@ def library_path() -> Path:
 def build() -> Path:
     """Return the built library's path, building it first unless some process has."""
     library = library_path()
-    for built in (_PREBUILT / library.name, library):
-        if built.exists():
-            return built
+    if (prebuilt := _PREBUILT / library.name).exists():
+        return prebuilt
+    if not library.exists():
+        _build_in_turn(library)
+    check_build_folder()
+    return library
+
+
+def check_build_folder() -> None:
+    try:
+        for path in filter(Path.exists, (build_folder(), library_path())):
+            check_private(path)
+    except PermissionError as error:
+        raise RuntimeError(
+            f"torchtpu will not keep its core in {build_folder()}, since it is code: {error}. "
+            "Set TORCH_TPU_BUILD_DIR to a new folder that only you or root can write to."
+        ) from None
+
+
+def _build_in_turn(library: Path) -> None:
     if not shutil.which(compiler().split()[0]):
         raise RuntimeError(
             f"torchtpu needs a C++ compiler to build its core once, but found no {compiler()!r}. "
             "Install one (on Debian or Ubuntu: apt install g++), or name it in CXX."
         )
-    try:
-        library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = library.with_suffix(".lock").open("w")
-    except OSError as error:
-        raise RuntimeError(
-            f"torchtpu cannot build its core in {library.parent}: {error.strerror}. "
-            "Set TORCH_TPU_BUILD_DIR to a folder you can write to."
-        ) from error
-    with lock:
+    waiting = functools.partial(_say, "waiting for another process to build the C++ core")
+    with contextlib.ExitStack() as held:
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Released even if we are killed.
-        except BlockingIOError:
-            _say("waiting for another process to build the C++ core")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            library.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            check_build_folder()
+            held.enter_context(turn(library.with_suffix(".lock"), waiting))
+        except OSError as error:
+            raise RuntimeError(
+                f"torchtpu cannot build its core in {library.parent}: {error.strerror}. "
+                "Set TORCH_TPU_BUILD_DIR to a folder you can write to."
+            ) from error
         if not library.exists():
             _compile(library)
-    return library
 
 
 def _compile(library: Path) -> None:
     _say(f"building the C++ core for torch {torch.__version__}; this takes a minute, once")
     start = time.monotonic()
     prefix = _SCRATCH_PREFIX + library.stem
-    for abandoned in library.parent.glob(f"{prefix}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
     environment = os.environ | {
         "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
         "PATH": os.pathsep.join([os.environ.get("PATH", ""), ninja.BIN_DIR]),
@@ -102,6 +114,8 @@ def _compile(library: Path) -> None:
             text=True,
             check=False,
         )
+        if library.exists():  # Another process built it while this one was suspended.
+            return
         if result.returncode != 0:
             log = library.with_suffix(".log")
             log.write_text(result.stdout + result.stderr)
@@ -110,7 +124,11 @@ def _compile(library: Path) -> None:
                 f"torchtpu could not build its core with {compiler()!r}. It needs a C++20 compiler "
                 f"(set CXX to choose one) and Python's headers. The log is {log}:\n{ending}"
             )
-        Path(scratch, f"{_NAME}.so").replace(library)
+        built = Path(scratch, f"{_NAME}.so")
+        built.chmod(0o755)  # The umask may have let a group write to it.
+        built.replace(library)
+    for abandoned in library.parent.glob(f"{prefix}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
     _say(f"built {library} in {time.monotonic() - start:.0f} s")
 
 

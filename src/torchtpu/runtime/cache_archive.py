@@ -1,19 +1,25 @@
 """The cache as one file: a zip of `manifest.json` and the entries, as they are on disk."""
 
+import io
 import json
 import re
+import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
+from torchtpu.native.folders import check_private
 from torchtpu.runtime import cache_files, disk_cache
 
 _FORMAT = 1
 _MANIFEST = "manifest.json"
 _MOST_MANIFEST_BYTES = 1 << 20
-_ENTRY_NAME = re.compile(r"[0-9a-f]+\.program")
+# The index has room for that many names. zipfile reads it whole.
+_MOST_ENTRIES, _MOST_INDEX_BYTES = 50_000, 8 << 20
+# zipfile unpacks the others with no limit on memory, whatever size a member declares.
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_ENTRY_NAME = re.compile(cache_files.NAME + re.escape(cache_files.PROGRAM))
 _PARTS = {
     "hardware": "another chip",
     "runtime": "another runtime",
@@ -27,15 +33,30 @@ class _Refused(Exception):
     pass
 
 
+class _BoundedReader(io.BufferedReader):
+    def read(self, size: int | None = -1) -> bytes:
+        if size is None or size < 0:
+            size = _MOST_INDEX_BYTES
+        if size > _MOST_INDEX_BYTES:
+            raise ValueError(f"its index takes more than {_MOST_INDEX_BYTES >> 20} MB")
+        return super().read(size)
+
+
 def export_to(path: Path) -> int:
     """Writes the programs that this installation can use, and returns their number."""
     prefix, written = disk_cache.toolchain_prefix(), []
     cache_files.made_folder()  # Refuses a folder in which others could have planted code.
     pattern = f"{prefix}*{cache_files.PROGRAM}"
     files = [entry.path for entry in cache_files.entries() if entry.path.match(pattern)]
+    if len(files) > _MOST_ENTRIES:
+        raise RuntimeError(
+            f"The cache has {len(files)} programs, and a file holds {_MOST_ENTRIES}. "
+            "Warm an empty TORCH_TPU_CACHE_DIR with the scripts that you need, and export that."
+        )
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         with zipfile.ZipFile(partial := Path(scratch, "zip"), "w", zipfile.ZIP_DEFLATED) as archive:
             for file in files:
+                check_private(file)
                 if cache_files.is_intact(file.name, data := file.read_bytes()):
                     archive.writestr(file.name, data)
                     written.append(file)
@@ -57,9 +78,11 @@ def export_to(path: Path) -> int:
 def import_from(path: Path) -> int:
     """Adds every program of the archive to the cache, or none. Returns their number."""
     folder = cache_files.made_folder()
-    with path.open("rb") as file, tempfile.TemporaryDirectory(dir=folder) as scratch:
-        for name, data in _programs_in(file, path):
-            Path(scratch, name).write_bytes(data)
+    with (
+        _BoundedReader(io.FileIO(path)) as file,
+        tempfile.TemporaryDirectory(dir=folder) as scratch,
+    ):
+        _unpack(file, path, Path(scratch))
         programs = list(Path(scratch).iterdir())
         for program in programs:
             program.replace(folder / program.name)
@@ -67,13 +90,14 @@ def import_from(path: Path) -> int:
     return cache_files.count_programs(programs)
 
 
-def _programs_in(file: BinaryIO, path: Path) -> Iterator[tuple[str, bytes]]:
+def _unpack(file: _BoundedReader, path: Path, folder: Path) -> None:
     try:
         with zipfile.ZipFile(file) as archive:
-            for member in _checked_members(archive):
-                if not cache_files.is_intact(member.filename, data := archive.read(member)):
+            for member in _checked_members(archive, path.stat().st_size):
+                with archive.open(member) as source:
+                    _write(source, folder / member.filename)
+                if not cache_files.is_intact_file(folder / member.filename):
                     raise ValueError(f"{member.filename} does not match its checksum")
-                yield member.filename, data
     except _Refused as refusal:
         raise RuntimeError(f"{path} was not imported: {refusal}") from None
     except Exception as error:  # Damage makes zipfile, its codecs and json raise a dozen types.
@@ -83,7 +107,23 @@ def _programs_in(file: BinaryIO, path: Path) -> Iterator[tuple[str, bytes]]:
         ) from None
 
 
-def _checked_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
+def _write(source: IO[bytes], target: Path) -> None:
+    """In pieces, since one large read would unpack more than the member declares."""
+    try:
+        target.touch(0o644)
+        with target.open("wb") as file:
+            shutil.copyfileobj(source, file)
+    except OSError as error:
+        raise _Refused(
+            f"{error.strerror}. Check that it can be read, and that TORCH_TPU_CACHE_DIR has room."
+        ) from None
+
+
+def _checked_members(archive: zipfile.ZipFile, nbytes: int) -> list[zipfile.ZipInfo]:
+    if any(member.compress_type not in _METHODS for member in archive.infolist()):
+        raise ValueError("it is compressed with another method than deflate")
+    if sum(member.compress_size for member in archive.infolist()) > nbytes:
+        raise ValueError("its members overlap")
     with archive.open(_MANIFEST) as file:
         manifest = json.loads(file.read(_MOST_MANIFEST_BYTES))
     _check_manifest(manifest)
@@ -96,7 +136,8 @@ def _checked_members(archive: zipfile.ZipFile) -> list[zipfile.ZipInfo]:
             )
     if len(members) != manifest["programs"]:
         raise ValueError(f"it has {len(members)} of {manifest['programs']} programs")
-    # zipfile never unpacks more than a member declares.
+    if len(members) > _MOST_ENTRIES:
+        raise ValueError(f"it has more than {_MOST_ENTRIES} programs")
     if (total := sum(member.file_size for member in members)) > cache_files.size_limit():
         raise _Refused(
             f"it is too large: {total / 2**20:.1f} MB, and the cache holds "

@@ -3,26 +3,27 @@
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import filelock
-
-from torchtpu.native.folders import program_folder
+from torchtpu.native.folders import check_private, program_folder
+from torchtpu.native.turns import turn
 from torchtpu.runtime.notices import warn_once
 
 # The suffixes of entries. Plans are quick to make again, so archives leave them out.
 PROGRAM, PLAN = ".program", ".plan"
+# What comes before the suffix. Any other file in our folders is the user's.
+NAME = "[0-9a-f]{48}"
+_PARTIAL = ".partial"
 # How the name of the entry ends that holds what was learned about changing shapes.
 NOTES = "0" * 32
 _DEFAULT_MEGABYTES = 2048
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Scanning the folder is slow, so it waits until this share of the limit has been written.
 _TRIM_INTERVAL = 0.1
-# A process that holds a lock for longer may have been stopped.
-_SECONDS_FOR_LOCK, _SECONDS_BETWEEN_TRIES = 300, 0.01
 
 _locked_here: set[str] = set()
 _written_since_trim: int | None = None
@@ -55,11 +56,9 @@ def locked(name: str) -> Iterator[None]:
         if name not in _locked_here:
             _locked_here.add(name)
             held.callback(_locked_here.discard, name)
-            with contextlib.suppress(OSError, NotImplementedError):
-                path = made_folder() / f"{name}.lock"
-                lock = filelock.FileLock(path, _SECONDS_FOR_LOCK)
-                held.enter_context(lock.acquire(poll_interval=_SECONDS_BETWEEN_TRIES))
-                held.callback(path.unlink, missing_ok=True)
+            # Some releases of Python start no thread once the main one has ended.
+            with contextlib.suppress(OSError, RuntimeError):
+                held.enter_context(turn(made_folder() / f"{name}.lock"))
         yield
 
 
@@ -69,7 +68,8 @@ def read(name: str, suffix: str = PROGRAM) -> bytes | None:
         return None
     path = _folder_of(suffix) / (name + suffix)
     try:
-        _check_private(path.parent)
+        check_private(path.parent)
+        check_private(path)
         data = path.read_bytes()
     except OSError as error:
         _warn_unusable(error)
@@ -85,8 +85,9 @@ def write(name: str, payload: bytes, suffix: str = PROGRAM) -> None:
         return
     try:
         folder = made_folder(suffix)
-        # With the suffix, what a killed process leaves behind is evicted like any entry.
-        with tempfile.NamedTemporaryFile(dir=folder, suffix=suffix, delete=False) as file:
+        # By this name, what a killed process leaves behind is evicted like any entry.
+        naming: dict[str, Any] = {"prefix": f"{name}{suffix}.", "suffix": _PARTIAL}
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False, **naming) as file:
             try:
                 file.write(_checksum(name, payload) + payload)
                 file.flush()
@@ -110,7 +111,7 @@ def made_folder(suffix: str = PROGRAM) -> Path:
     folder = _folder_of(suffix)
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder.mkdir(mode=0o700, exist_ok=True)
-    _check_private(folder)
+    check_private(folder)
     return folder
 
 
@@ -119,12 +120,22 @@ def is_intact(file_name: str, data: bytes) -> bool:
     return data[:_CHECKSUM_BYTES] == _checksum(name, payload)
 
 
+def is_intact_file(path: Path) -> bool:
+    """The same, without holding the file in memory."""
+    with path.open("rb") as file:
+        checksum = file.read(_CHECKSUM_BYTES)
+        return checksum == hashlib.file_digest(file, lambda: _hash_for(path.stem)).digest()
+
+
 def entries() -> list[Entry]:
     found = []
-    for path in (path for kind in (PROGRAM, PLAN) for path in _folder_of(kind).glob("*" + kind)):
-        with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
-            status = path.stat()
-            found.append(Entry(status.st_mtime, status.st_size, path))
+    for kind in (PROGRAM, PLAN):
+        ours = re.compile(rf"{NAME}\{kind}(\.\w+\{_PARTIAL})?")
+        for path in _folder_of(kind).glob("*"):
+            with contextlib.suppress(FileNotFoundError):  # Another process has just removed it.
+                if ours.fullmatch(path.name):
+                    status = path.stat()
+                    found.append(Entry(status.st_mtime, status.st_size, path))
     return found
 
 
@@ -146,21 +157,19 @@ def check_usable() -> None:
     folder = program_folder()
     try:
         if folder.exists():
-            _check_private(folder)
+            check_private(folder)
         tempfile.TemporaryFile(dir=next(filter(Path.exists, (folder, *folder.parents)))).close()
     except OSError as error:
         raise RuntimeError(_describe_unusable(error)) from error
 
 
+def _hash_for(name: str) -> Any:
+    return hashlib.sha256(name.encode())
+
+
 def _checksum(name: str, payload: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + payload).digest()
-
-
-def _check_private(folder: Path) -> None:
-    """Entries are executable code, so nobody else may be able to plant one."""
-    status = folder.stat()
-    if status.st_uid not in (os.geteuid(), 0) or status.st_mode & 0o022:
-        raise PermissionError(f"other users can write to {folder}")
+    (hashed := _hash_for(name)).update(payload)
+    return hashed.digest()
 
 
 def _describe_unusable(error: OSError) -> str:
