@@ -5,13 +5,13 @@ import os
 import warnings
 
 import _torchtpu_early
-from _torchtpu_early.chips import find_chips
+from _torchtpu_early.chips import is_tpu_vm
 
 
 def autoload() -> None:
     """Called by `import torch`, which no failure of ours may break."""
     try:
-        if os.environ.get("TORCH_TPU_PLATFORM") or find_chips():
+        if os.environ.get("TORCH_TPU_PLATFORM") or is_tpu_vm():
             importlib.import_module("torchtpu")
     except Exception as error:
         with warnings.catch_warnings():

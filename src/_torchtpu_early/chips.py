@@ -23,16 +23,21 @@ def find_chips() -> list[str]:
 
 
 def chips_by_address() -> dict[str, str]:
+    return {folder.name: kind for folder, kind in _on_the_bus().items() if _has_device_file(folder)}
+
+
+def is_tpu_vm() -> bool:
+    """Whether the machine has chips, even if this process can reach none."""
+    return bool(_on_the_bus())
+
+
+def _on_the_bus() -> dict[Path, str]:
     kinds = {
         vendor.parent: (vendor.parent / "device").read_text().strip()
         for vendor in sorted(_PCI_DEVICES.glob("*/vendor"))
         if vendor.read_text().strip() == _GOOGLE_VENDOR
     }
-    return {
-        folder.name: _GENERATIONS[kind]
-        for folder, kind in kinds.items()
-        if kind in _GENERATIONS and _has_device_file(folder)
-    }
+    return {folder: _GENERATIONS[kind] for folder, kind in kinds.items() if kind in _GENERATIONS}
 
 
 def _has_device_file(folder: Path) -> bool:

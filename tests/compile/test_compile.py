@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import jax
@@ -142,6 +143,18 @@ def test_changing_shapes_numbers_and_offsets():
         expected = (data[start : start + length].view(-1, 2) * scale).mean(0) + length
         assert_same(function(ours[start : start + length], scale), expected)
     assert torch.tpu.stats().compiles == 0
+
+
+def test_autocasts_default_within_a_graph_on_a_new_thread():
+    @torch.compile(fullgraph=True)
+    def square(x):
+        narrow = x.to(torch.get_autocast_dtype("tpu"))
+        with torch.autocast("tpu"):
+            return narrow, x @ x
+
+    with ThreadPoolExecutor() as pool:
+        results = pool.submit(square, torch.ones(2, 2).to("tpu")).result()
+    assert [result.dtype for result in results] == [torch.bfloat16] * 2
 
 
 def test_autocast():

@@ -35,6 +35,20 @@ def test_autocast_defaults_to_bfloat16_on_other_threads():
         assert pool.submit(square).result().dtype == torch.bfloat16
 
 
+def test_a_thread_may_choose_float16_for_autocast():
+    def choose():
+        seen = [torch.get_autocast_dtype(device) for device in ("tpu", "cuda")]
+        with torch.autocast("tpu", torch.float16), torch.autocast("tpu", enabled=False):
+            seen.append(torch.autocast("tpu").fast_dtype)
+        seen.append(torch.autocast("tpu").fast_dtype)
+        torch.set_autocast_dtype("tpu", torch.float16)
+        return [*seen, torch.autocast("tpu").fast_dtype]
+
+    with ThreadPoolExecutor() as pool:
+        brain, half = torch.bfloat16, torch.float16
+        assert pool.submit(choose).result() == [brain, half, half, brain, half]
+
+
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
 def test_grad_scaler_skips_overflows_and_clipping_matches(mode, options):
     def train(model, device):

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from tests.helpers import error_of_python, finish, run_python, start_python
+from torchtpu.native import loader
 from torchtpu.runtime.platform import keep_libtpu_off_the_network
 
 
@@ -33,6 +34,40 @@ def test_importing_starts_nothing(name):
         print(torch.accelerator.is_available(), torch.tpu.is_initialized(), "jax" in sys.modules)
     """
     assert run_python(code, TORCH_TPU_PLATFORM="cpu") == "True False False"
+
+
+def test_using_the_device_leaves_global_state_alone_and_serves_older_threads():
+    code = """
+        import logging, pickle, random, signal, sys, threading, warnings
+        from concurrent.futures import ThreadPoolExecutor
+        import numpy as np, sympy, torch  # SymPy has a filter for its own warnings.
+
+        def state():
+            return {
+                "numpy": pickle.dumps((np.random.get_state(), np.geterr(), np.get_printoptions())),
+                "python": random.getstate(),
+                "torch": (torch.get_rng_state().tolist(), torch.get_default_dtype()),
+                "warnings": (warnings.filters[:], warnings.showwarning),
+                "logging": (logging.root.level, logging.root.handlers[:]),
+                "profile": (sys.getprofile(), threading.getprofile()),
+                "trace": (sys.gettrace(), threading.gettrace()),
+                "errors": (sys.excepthook, threading.excepthook, sys.unraisablehook),
+                "signals": [*map(signal.getsignal, signal.valid_signals())],
+            }
+
+        def train():
+            with torch.autocast("tpu"):
+                x = torch.rand(2, 2, device="tpu", requires_grad=True)
+                (y := x @ x).sum().backward()
+            x.grad.cpu()
+            return y.dtype
+
+        (older := ThreadPoolExecutor(1)).submit(int).result()
+        before = state()
+        import torchtpu
+        print(older.submit(train).result(), [k for k, now in state().items() if now != before[k]])
+    """
+    assert run_python(code, TORCH_TPU_PLATFORM=None) == "torch.bfloat16 []"
 
 
 def test_our_failure_does_not_break_importing_torch():
@@ -67,6 +102,37 @@ def test_a_chip_that_fails_to_start_is_an_error(with_chip):
     errors = finish(start_python(code, JAX_PLATFORMS="cpu"), succeeds=False)[1]
     assert "could not start on platform 'tpu'" in errors or "libtpu is missing" in errors
     assert "not running on a TPU" not in errors
+
+
+def test_chips_with_no_device_file_are_an_error_at_first_use(with_chip, tmp_path):
+    (tmp_path / "0000:00:04.0" / "iommu_group").symlink_to("../../kernel/iommu_groups/0")
+    code = with_chip + f"c._DEVICE_FILES = c.Path({str(tmp_path)!r})\n"
+    code += "import torch; print(torch.ones(1).item()); print(torch.ones(1).to('tpu').item())"
+    refused, asked = (start_python(code, TORCH_TPU_PLATFORM=name) for name in (None, "cpu"))
+    output, errors = finish(refused, succeeds=False)
+    assert output == "1.0"
+    assert "none has a device file" in errors and "TORCH_TPU_PLATFORM=cpu" in errors
+    assert finish(asked)[0].split() == ["1.0", "1.0"]
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("permissions", [0o777, 0o1777, 0o770])
+def test_the_core_is_not_kept_where_others_can_write(permissions, is_built, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_TPU_BUILD_DIR", str(tmp_path))
+    if is_built:
+        loader.library_path().touch(0o755)
+    tmp_path.chmod(permissions)
+    with pytest.raises(RuntimeError, match=r"other users can write.*TORCH_TPU_BUILD_DIR"):
+        loader.build()
+
+
+def test_a_core_that_others_can_change_is_not_loaded(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_TPU_BUILD_DIR", str(tmp_path))
+    (library := loader.library_path()).touch(0o755)
+    assert loader.build() == library
+    library.chmod(0o757)
+    with pytest.raises(RuntimeError, match=r"other users can write to .*\.so"):
+        loader.build()
 
 
 @pytest.mark.parametrize(
@@ -121,4 +187,6 @@ def test_a_forked_child_gets_an_error_and_the_parent_goes_on():
         os.wait()
         print(x.sum().item())
     """
-    assert run_python(code).split() == ["True"] * 4 + ["3.0"]
+    output, errors = finish(start_python(code))
+    assert output.split() == ["True"] * 4 + ["3.0"]
+    assert "JAX" not in errors

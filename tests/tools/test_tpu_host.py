@@ -13,6 +13,7 @@ import torch
 from _torchtpu_early import chips as pci
 from torchtpu.cli.doctor import doctor
 from torchtpu.runtime import client, disk_cache, jax_internals, slices, tpu_host, transfers
+from torchtpu.runtime.platform import chosen_platform
 from torchtpu.runtime.slices import Member
 
 V6E = "0x006f"
@@ -179,12 +180,16 @@ def test_a_launcher_may_give_each_rank_one_chip(machine):
         slices.variables_for(2, [ranks[2]] * 4)
 
 
-def test_chips_that_a_container_cannot_open_are_not_counted(machine, tmp_path):
+def test_chips_that_a_container_cannot_open_are_not_counted(machine, tmp_path, monkeypatch, capsys):
     machine(V6E, 4)
     (files := tmp_path / "dev" / "vfio").mkdir(parents=True)
     for group, folder in enumerate(sorted((tmp_path / "pci").iterdir())):
         (folder / "iommu_group").symlink_to(f"../../kernel/iommu_groups/{group}")
     assert pci.find_chips() == []
+    monkeypatch.delenv("TORCH_TPU_PLATFORM", raising=False)
+    monkeypatch.setattr("torchtpu.cli.doctor.chosen_platform", chosen_platform.__wrapped__)
+    assert doctor() == 1
+    assert "none has a device file" in capsys.readouterr().out
     (files / "2").touch()
     assert pci.chips_by_address() == {"0000:00:02.0": "v6e"}
 

@@ -13,7 +13,7 @@ from torchtpu.native import loader
 from torchtpu.native.folders import program_folder
 from torchtpu.runtime import cache_files, environment, tpu_host
 from torchtpu.runtime.chips import CHIPS, format_bytes
-from torchtpu.runtime.platform import chosen_platform, emulated_chip
+from torchtpu.runtime.platform import check_device_files, chosen_platform, emulated_chip
 
 
 def _versions() -> Iterator[str]:
@@ -29,6 +29,8 @@ def _versions() -> Iterator[str]:
 def _platform() -> Iterator[str]:
     name = chosen_platform()
     yield name if name == "tpu" else f"{name}, as a stand-in: nothing runs on a TPU"
+    if name == "tpu":
+        check_device_files()
     allowed = os.environ.get("JAX_PLATFORMS") or name
     if name not in allowed.replace("gpu", "cuda").split(","):
         raise RuntimeError(f"JAX_PLATFORMS is {allowed!r}, which leaves out {name}. Unset it.")
@@ -57,6 +59,7 @@ def _compiler() -> Iterator[str]:
     found, library = shutil.which(loader.compiler()), loader.library_path()
     yield found or f"{loader.compiler()} not found"
     yield f"core: {library}" if library.exists() else "core: not built yet; run `torchtpu build`"
+    loader.check_build_folder()
     if not (found or library.exists()):
         raise RuntimeError("torchtpu needs a C++ compiler. Install g++, or set CXX.")
 

@@ -1,11 +1,10 @@
 """Makes `"tpu"` a PyTorch device, without starting the runtime."""
 
 import sys
-import threading
 
 import torch
 
-from torchtpu.device import capturing, modes, second_order, shapes
+from torchtpu.device import autocast, capturing, modes, second_order, shapes
 from torchtpu.native import core, own_ops
 from torchtpu.native.protocol import EarlyHooks
 from torchtpu.profiling import kineto, tracer
@@ -45,21 +44,9 @@ def register() -> None:
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     second_order.install()
     own_ops.barrier()
-    _default_autocast_to_bfloat16()
+    autocast.install()
     modes.set_eager_mode(mode, check_finite=check_finite)
     shapes.set_dynamic_shapes(dynamic_shapes)
-
-
-def _default_autocast_to_bfloat16() -> None:
-    """PyTorch keeps this default for each thread, and starts each thread at float16."""
-    profiler = threading.getprofile()
-
-    def at_thread_start(*_: object) -> None:
-        torch.set_autocast_dtype(_NAME, torch.bfloat16)
-        sys.setprofile(profiler)
-
-    torch.set_autocast_dtype(_NAME, torch.bfloat16)
-    threading.setprofile(at_thread_start)
 
 
 def _start() -> None:

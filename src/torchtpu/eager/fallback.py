@@ -64,11 +64,8 @@ def run_on_host(op: OpOverload, given: Sequence[Any], reason: str) -> Any:
             return copies[id(leaf)]
         return _on_host(leaf)
 
-    args, kwargs = split_arguments(op, map_leaves(to_host, list(given)))
-    with torch.random.fork_rng([], enabled=torch.Tag.nondeterministic_seeded in op.tags):
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            torch.default_generator.manual_seed(_seed_from_device(given))
-        results = _CPU_FORMS.get(op, op)(*args, **kwargs)
+    on_host = map_leaves(to_host, list(given))
+    results = _call_on_host(_CPU_FORMS.get(op, op), op, on_host, lambda: _seed_from_device(given))
     if any(tensor.layout != torch.strided for tensor in tensors_in(results)):
         raise NotImplementedError(
             f"tpu has no sparse tensors, which {op._schema.name} makes. Use dense ones "
@@ -100,14 +97,28 @@ def error_on_host(op: OpOverload, given: Sequence[Any], unless: Exception) -> Ex
         return _on_host(leaf)
 
     try:
-        args, kwargs = split_arguments(op, map_leaves(stand_in, list(given)))
-        with torch.random.fork_rng([]):
-            op(*args, **kwargs)
+        _call_on_host(op, op, map_leaves(stand_in, list(given)), lambda: 0)
     except Exception as error:
         has_no_kernel = isinstance(error, NotImplementedError) and not table.has_kernel(op, "CPU")
         if not has_no_kernel and not isinstance(unless, type(error)):
             return type(error)(str(unless)) if isinstance(unless, table.BadCall) else error
     return None
+
+
+def _call_on_host(
+    kernel: Callable[..., Any], op: OpOverload, arguments: list[Any], seed: Callable[[], int]
+) -> Any:
+    """Restoring the CPU's generator rewinds other threads' draws, so that is the last resort."""
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
+    names = [argument.name for argument in op._schema.arguments]
+    if is_random and "generator" in names:
+        arguments[names.index("generator")] = torch.Generator().manual_seed(seed())
+    args, kwargs = split_arguments(op, arguments)
+    if not is_random or "generator" in names:
+        return kernel(*args, **kwargs)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed())
+        return kernel(*args, **kwargs)
 
 
 def _on_host(option: Any) -> Any:

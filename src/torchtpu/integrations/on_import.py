@@ -1,13 +1,17 @@
 """Applies each bridge when its module is first imported, since an import can take seconds."""
 
+import contextlib
 import importlib
 import importlib.abc
 import importlib.util
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+import numpy as np
 
 from torchtpu.runtime import environment
 
@@ -41,13 +45,30 @@ _LIBRARIES: dict[str, tuple[str, ...]] = {
     "transformers.trainer": ("transformers", "save_the_generator"),
     "transformers.utils.import_utils": ("transformers", "notice_captures", "offer_flex_attention"),
 }
+# Its import draws from NumPy's global generator. Guarding all of JAX's import would rewind what
+# other threads drew in that time.
+_JAX_MODULE_THAT_DRAWS = "jax._src.clusters.k8s_cluster"
 
 
 def install() -> None:
     watched = {*_PYTORCH, *(_LIBRARIES if environment.bridges_libraries() else ())}
     for name in sorted(watched & sys.modules.keys()):
         _bridge(name)
-    sys.meta_path.insert(0, _ImportWatcher(watched))
+    contexts = dict.fromkeys(watched, _bridged) | {_JAX_MODULE_THAT_DRAWS: _numpy_generator_kept}
+    sys.meta_path.insert(0, _ImportWatcher(contexts))
+
+
+@contextlib.contextmanager
+def _bridged(name: str) -> Iterator[None]:
+    yield
+    _bridge(name)
+
+
+@contextlib.contextmanager
+def _numpy_generator_kept(name: str) -> Iterator[None]:
+    state = np.random.get_state(legacy=False)
+    yield
+    np.random.set_state(state)
 
 
 def _bridge(name: str) -> None:
@@ -63,7 +84,9 @@ def _bridge(name: str) -> None:
 
 
 class _ImportWatcher(importlib.abc.MetaPathFinder):
-    def __init__(self, watched: set[str]) -> None:
+    """Runs each watched module within its context."""
+
+    def __init__(self, watched: dict[str, Callable[[str], Any]]) -> None:
         self._watched, self._searching = watched, set[str]()
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
@@ -78,9 +101,9 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
             return None
         execute = spec.loader.exec_module
 
-        def execute_and_bridge(module: ModuleType) -> None:
-            execute(module)
-            _bridge(name)
+        def execute_watched(module: ModuleType) -> None:
+            with self._watched[name](name):
+                execute(module)
 
-        spec.loader.exec_module = execute_and_bridge  # type: ignore[method-assign]
+        spec.loader.exec_module = execute_watched  # type: ignore[method-assign]
         return spec

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,8 +28,10 @@ def device() -> Any:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if _are_platforms_left_to_jax():  # It would start libtpu too, which claims every chip.
         jax.config.update("jax_platforms", "cpu" if name == "cpu" else f"{name},cpu")
+    # DataLoader workers fork. They are safe, since a child that uses the device gets an error.
+    jax_internals.skip_fork_warning()
     try:
-        found = joined.connect(name) if joined else jax.local_devices(backend=name)[0]
+        return joined.connect(name) if joined else jax.local_devices(backend=name)[0]
     except torch.distributed.DistError:
         raise
     except RuntimeError as error:
@@ -40,9 +41,6 @@ def device() -> Any:
             f"{tpu_host.remedy_for_failed_start() if name == 'tpu' else remedy} "
             "To use the CPU stand-in, set TORCH_TPU_PLATFORM=cpu."
         ) from error
-    # DataLoader workers fork. They are safe, since a child that uses the device gets an error.
-    warnings.filterwarnings("ignore", r"os\.fork\(\) was called.*JAX", RuntimeWarning)
-    return found
 
 
 def _are_platforms_left_to_jax() -> bool:

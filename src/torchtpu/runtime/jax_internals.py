@@ -15,7 +15,7 @@ from unittest import mock
 
 import jax
 import numpy as np
-from jax._src import compiler, config, core, distributed
+from jax._src import compiler, config, core, distributed, xla_bridge
 from jax._src.interpreters import mlir, partial_eval
 from jax._src.lib import _jax, _profiler, lapack, xla_client
 
@@ -50,6 +50,11 @@ def result_handler(shape: Sequence[int], dtype: np.dtype, device: Any) -> Any:
 def constants_embedded() -> AbstractContextManager[None]:
     """Otherwise JAX turns large constants into arguments, which only its own launches pass."""
     return config.embedded_constants_max_bytes(sys.maxsize)
+
+
+def skip_fork_warning() -> None:
+    """As it starts its clients, JAX would arrange to warn at every later fork."""
+    xla_bridge._at_fork_handler_installed = True
 
 
 def tpu_info_by_default(kind: str, cores: int) -> AbstractContextManager[Any]:

@@ -5,7 +5,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from _torchtpu_early.chips import find_chips
+from _torchtpu_early.chips import find_chips, is_tpu_vm
 from torchtpu.runtime import environment
 from torchtpu.runtime.chips import CHIPS, Chip
 from torchtpu.runtime.notices import warn_once
@@ -18,7 +18,7 @@ _CUDA_PLUGINS = ("jax_cuda13_plugin", "jax_cuda12_plugin")
 def chosen_platform() -> str:
     if forced := environment.choice("TORCH_TPU_PLATFORM", PLATFORMS):
         return forced
-    if find_chips():
+    if is_tpu_vm():
         return "tpu"
     return "cuda" if _jax_can_use_a_gpu() else "cpu"
 
@@ -42,13 +42,24 @@ def has_tpu_limits() -> bool:
 def platform() -> str:
     """Where XLA runs the device's programs: `"tpu"`, or the stand-in `"cuda"` or `"cpu"`."""
     name = chosen_platform()
-    if name != "tpu":
+    if name == "tpu":
+        check_device_files()
+    else:
         warn_once(
             "stand-in",
             f"The tpu device is not running on a TPU: XLA's {name} client is its stand-in. "
             "Timings say nothing about a TPU.",
         )
     return name
+
+
+def check_device_files() -> None:
+    if is_tpu_vm() and not find_chips():
+        raise RuntimeError(
+            "This machine has TPU chips, but none has a device file here, in /dev/vfio or as "
+            "/dev/accel*. Start the container with those devices, or with --privileged. "
+            "To use the CPU stand-in, set TORCH_TPU_PLATFORM=cpu."
+        )
 
 
 def keep_libtpu_off_the_network() -> None:
