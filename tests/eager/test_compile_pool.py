@@ -133,7 +133,7 @@ def test_a_later_process_traces_only_what_it_must_compile(tmp_path):
         from torchtpu.graph import tracing
         traced, original = [], tracing.trace
         tracing.trace = lambda *args, **kwargs: traced.append(0) or original(*args, **kwargs)
-        x = torch.arange(5000).to("tpu")
+        x = torch.arange(5000.0).to("tpu")
         for _ in range(3):
             y = (x / 2).sum()
             torch.set_default_dtype(torch.float64)

@@ -1,6 +1,8 @@
 """Calls that the CPU refuses are refused alike, and what the device lacks is named briefly."""
 
+import dataclasses
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 
 from sweeps.compare import raises_like
 from tests.helpers import assert_matches_cpu, assert_same
+from torchtpu.ops.kit import table
 from torchtpu.shapes import planning
 
 
@@ -168,3 +171,41 @@ def test_an_int32_index_reaches_into_a_huge_tensor():
     x[index] = x.new_tensor([5, 6])
     assert (x[index].tolist(), x.index_select(0, index[:1]).item()) == ([5, 6], 5)
     assert x[-1].item() == 6
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, labels: F.cross_entropy(x, labels, weight=x[0, :3]),
+        lambda x, labels: F.cross_entropy(x[..., None, None], labels[:, None, None], x[0, :3]),
+        lambda x, labels: torch.ops.aten.nll_loss_backward(x, x, labels, None, 1, -1, x[0, 0]),
+        lambda x, labels: torch.ops.aten.native_layer_norm(x, [3], None, None, 1e-5),
+    ],
+)
+def test_what_pytorchs_python_asserts_is_a_runtime_error(call):
+    x, labels = torch.ones(2, 5), torch.tensor([0, 1])
+    with pytest.raises(RuntimeError):
+        call(x, labels)
+    with pytest.raises(RuntimeError):
+        call(x.to("tpu"), labels.to("tpu"))
+
+
+@pytest.mark.parametrize("function", [torch.where, lambda _, x, y: torch.heaviside(x, y)])
+def test_a_bug_in_a_lowering_is_reported_and_not_run_on_the_host(function, monkeypatch):
+    op = torch.ops.aten.where.self
+    broken = dataclasses.replace(table.LOWERINGS[op], function=lambda *_: {}["typo"])
+    monkeypatch.setitem(table.LOWERINGS, op, broken)
+    monkeypatch.setenv("TORCH_TPU_HOST_FALLBACK", "warn")
+    x = torch.ones(10009).to("tpu")
+    with pytest.raises(RuntimeError, match=r"(?s)where.*KeyError: 'typo'.*bug in") as caught:
+        function(x > 0, x, x)
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
+@pytest.mark.parametrize("call", [lambda x: x.mm(x), lambda x: x.multinomial(1)])
+def test_asking_the_cpu_for_its_error_never_sets_its_generator(call):
+    """That would make other threads draw the same numbers again."""
+    x = torch.ones(2, 2, 2).to("tpu")
+    with mock.patch.object(torch, "set_rng_state") as rewind, pytest.raises(RuntimeError):
+        call(x)
+    rewind.assert_not_called()

@@ -1,8 +1,9 @@
 """Decides, once for each signature, how an op runs."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,13 @@ from torch._ops import OpOverload
 
 from torchtpu.eager import complex128, expanded, fallback, long_lists, validation
 from torchtpu.graph import saved_plans, tracing
-from torchtpu.graph.interpreter import NeedsValues, ResizeNeeded, composite_kernel, stepwise_rule
+from torchtpu.graph.interpreter import (
+    LoweringFailed,
+    NeedsValues,
+    ResizeNeeded,
+    composite_kernel,
+    stepwise_rule,
+)
 from torchtpu.graph.rules import Rule, rule_for, split_arguments
 from torchtpu.graph.signature import Signature
 from torchtpu.graph.views import Geometry
@@ -42,12 +49,30 @@ def make_plan(request: PlanRequest) -> Plan:
     if not (rule.lowering or rule.decomposition):
         return _on_host("it has no lowering")
 
+    with _as_runtime_errors(op):
+        try:
+            signature = Signature(rule, given, request.views, request.operand_leaves)
+            return _traced_plan(signature, request)
+        except Exception as error:
+            if own := fallback.error_on_host(op, given, unless=error):
+                raise own from None
+            raise
+
+
+@contextlib.contextmanager
+def _as_runtime_errors(op: OpOverload) -> Iterator[None]:
     try:
-        return _traced_plan(Signature(rule, given, request.views, request.operand_leaves), request)
-    except Exception as error:
-        if own := fallback.error_on_host(op, given, unless=error):
-            raise own from None
-        raise
+        yield
+    except AssertionError as error:  # PyTorch's Python code asserts what its kernels check.
+        raise RuntimeError(
+            f"{op.name()} does not accept these arguments: {str(error) or 'a check failed'}. "
+            "Check their shapes and dtypes."
+        ) from error
+    except LoweringFailed as error:
+        raise RuntimeError(
+            f"tpu cannot run {op.name()}, since {error}\nCheck the arguments' shapes and dtypes. "
+            "If the CPU accepts them, report this as a bug in torchtpu, and run the op there."
+        ) from error.__cause__
 
 
 def _traced_plan(signature: Signature, request: PlanRequest) -> Plan:
@@ -96,7 +121,8 @@ def _call(function: Callable[..., Any], op: OpOverload, arguments: Sequence[Any]
 
 def _run_stepwise(function: Callable[..., Any], op: OpOverload, given: Sequence[Any]) -> Any:
     rule = rule_for(op)
-    results = _call(function, rule.op, rule.arguments(given))
+    with _as_runtime_errors(op):
+        results = _call(function, rule.op, rule.arguments(given))
     return _deliver(rule, given, results) if rule.targets else results
 
 

@@ -14,7 +14,7 @@ from jax import Array
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
-from torchtpu.graph import meta, views
+from torchtpu.graph import meta, transcript, views
 from torchtpu.graph.rules import Rule, join_arguments, rule_for, split_arguments
 from torchtpu.graph.views import Geometry
 from torchtpu.native.protocol import BufferType
@@ -42,6 +42,10 @@ class NeedsValues(Exception):
     """The code reads a tensor's values, so it cannot become one node."""
 
 
+class LoweringFailed(Exception):
+    """Either the call is a bad one that nothing refused, or the lowering has a bug."""
+
+
 @dataclasses.dataclass
 class _Stored:
     """A storage's contents: `array` holds the elements of `base`, which also keeps it alive."""
@@ -66,6 +70,7 @@ class Interpreter(TorchDispatchMode):
         return False  # Dynamo is off already.
 
     def bind(self, tensor: torch.Tensor, array: Array) -> torch.Tensor:
+        transcript.note("bind", tensor)
         self._storages[storage_of(tensor)] = _Stored(tensor.detach(), array)
         return tensor
 
@@ -81,11 +86,13 @@ class Interpreter(TorchDispatchMode):
         return operand
 
     def read(self, tensor: torch.Tensor) -> Array:
+        transcript.note("read", tensor)
         if tensor.numel() == 0:
             return jnp.zeros(tuple(tensor.shape), jax_dtype(tensor.dtype))
         if not tensor.is_meta:
             constant = tensor.detach().resolve_conj().resolve_neg().contiguous().reshape(-1)
             data = constant.view(torch.uint8).numpy().view(jax_dtype(tensor.dtype))
+            transcript.note_constant(data.tobytes())
             return jnp.asarray(data.reshape(tensor.shape).copy())
         stored = self._stored(tensor)
         if _same_view(stored.base, tensor):
@@ -94,6 +101,7 @@ class Interpreter(TorchDispatchMode):
         return views.read(located.access, buffer, located.starts)
 
     def write(self, tensor: torch.Tensor, array: Array) -> None:
+        transcript.note("write", tensor)
         if tensor.numel() == 0:
             return
         stored = self._stored(tensor)
@@ -125,16 +133,21 @@ class Interpreter(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         arguments = join_arguments(op, args, kwargs)
+        if any(tensor.device.type == "tpu" for tensor in tensors_in(arguments)):
+            return op(*args, **kwargs)  # From a finalizer, which may run at any point.
         packet = op.overloadpacket
         if op.is_view and op.namespace == "prims" and (view := rule_for(op).decomposition):
             return self.run(view, *args, **kwargs)
         if table.has_kernel(op, "CompositeImplicitAutograd") and op not in table.LOWERINGS:
+            if not op.is_view:
+                transcript.note_outside_code()
             return self.run(op.decompose, *args, **kwargs)
         if is_view(op) or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
         if packet in _UNINITIALIZED:
             args, kwargs = split_arguments(op, meta.examples(op, arguments))
-            return self._blank(op(*args, **kwargs))
+            _note_call(op, arguments, blank := op(*args, **kwargs))
+            return self._blank(blank)
         if op is aten._local_scalar_dense.default:
             if args[0].is_meta:
                 raise NeedsValues("a value is read")
@@ -181,6 +194,7 @@ class Interpreter(TorchDispatchMode):
         return None if count == 0 else targets[0] if count == 1 else tuple(targets)
 
     def _evaluate(self, rule: Rule, arguments: list[Any], inferred: Any) -> Any:
+        _note_call(rule.op, arguments, inferred)
         outputs = [*tensors_in(inferred), *tensors_in([arguments[i] for i in rule.mutated])]
         if inferred is not meta.UNKNOWN and outputs and not any(t.numel() for t in outputs):
             return inferred
@@ -221,11 +235,14 @@ class Interpreter(TorchDispatchMode):
                 if target is not None and array is not None:
                     for tensor, item in zip(leaves(target), leaves(array), strict=False):
                         self.write(tensor, _finished(item, tensor))
-        except (table.BadCall, Unsupported):
+        except (table.BadCall, Unsupported, LoweringFailed):
             raise
-        except Exception as error:
-            # The host either computes what JAX would not, or raises PyTorch's own error.
+        except NotImplementedError as error:  # JAX's way to say that it lacks a case.
             raise Unsupported(f"{type(error).__name__}: {error}") from error
+        except Exception as error:
+            raise LoweringFailed(
+                f"its lowering of {rule.op.name()} raised {type(error).__name__}: {error}"
+            ) from error
         results = [created.pop(0) if keep else mutated.pop(0) for keep in is_new]
         return results[0] if len(results) == 1 else tuple(results) or None
 
@@ -255,6 +272,8 @@ class Interpreter(TorchDispatchMode):
         if len(functions) <= (depth := self._decomposing.count(rule.op)):
             raise Unsupported(f"{rule.op.name()} has no lowering")
         function = functions[depth]
+        if rule.op not in table.GRAPHS:
+            transcript.note_outside_code()
         examples = meta.examples(rule.op, arguments)
         for position, value in enumerate(arguments):
             if isinstance(value, complex | float | int):
@@ -264,7 +283,7 @@ class Interpreter(TorchDispatchMode):
         self._decomposing.append(rule.op)
         try:
             results = self.run(function, *args, **kwargs)
-        except (table.BadCall, Unsupported, NeedsValues):
+        except (table.BadCall, Unsupported, NeedsValues, LoweringFailed):
             raise
         except Exception as error:
             raise Unsupported(f"its decomposition raised {error!r}") from error
@@ -315,6 +334,12 @@ def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
             key = getattr(torch._C.DispatchKey, name)
             return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
     return None
+
+
+def _note_call(op: OpOverload, arguments: Sequence[Any], inferred: Any) -> None:
+    transcript.note(op.name(), arguments)
+    if op not in table.GRAPHS and meta.may_read_default_dtype(op, arguments, inferred):
+        transcript.note_default_dtype()
 
 
 def _as_list(value: Any, count: int) -> list[Any]:

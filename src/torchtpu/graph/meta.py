@@ -10,7 +10,7 @@ from torch._prims_common import suggest_memory_format
 
 from torchtpu.graph.rules import Rule, split_arguments
 from torchtpu.ops.kit import table
-from torchtpu.ops.kit.trees import map_leaves, tensors_in
+from torchtpu.ops.kit.trees import leaves, map_leaves, tensors_in
 
 UNKNOWN: Any = object()
 _META = torch.device("meta")
@@ -45,6 +45,22 @@ def infer(rule: Rule, arguments: Sequence[Any]) -> Any:
         if "meta" not in str(error).lower():
             raise
         return UNKNOWN
+
+
+def may_read_default_dtype(op: OpOverload, arguments: Sequence[Any], inferred: Any) -> bool:
+    """PyTorch reads it where a call involves floats, and no argument says how wide they are."""
+    given = [*map(example_of, leaves(arguments))]
+    if any(isinstance(leaf, torch.dtype) for leaf in given):
+        return False
+    are_floats = [*map(_is_inexact, tensors_in(given))]
+    if any(are_floats) and (all(are_floats) or "_foreach_" not in op.name()):
+        return False
+    takes_floats = any(isinstance(leaf, float | complex) for leaf in given)
+    return takes_floats or any(map(_is_inexact, tensors_in(inferred)))
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def _in_layout(rule: Rule, arguments: Sequence[Any], results: Any) -> Any:

@@ -4,14 +4,15 @@ import dataclasses
 import functools
 import pickle
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
+from torchtpu.graph import afresh, transcript
 from torchtpu.graph.step import Step, Traced
 from torchtpu.native.protocol import Record
 from torchtpu.runtime import disk_cache
+from torchtpu.runtime.digest import digest
 from torchtpu.runtime.lru import Lru
 
 _in_memory: Lru[int, Record] = Lru(8192)
@@ -22,30 +23,26 @@ def plan_for(key: int, trace: Callable[[], Record]) -> Record:
     if known := _in_memory.get(key):
         return known
     if saved := disk_cache.load_plan(key):
-        retrace = functools.partial(_trace_apart, trace, torch.get_default_dtype())
-        return _in_memory.put(key, _with_function(pickle.loads(saved), functools.cache(retrace)))
-    record = trace()
-    if not record.check_numbers:  # That is a closure.
-        disk_cache.store_plan(key, pickle.dumps(_with_function(record, None)))
+        retrace = functools.cache(functools.partial(_trace_late, trace))
+        return _in_memory.put(key, _with(pickle.loads(saved), traced=retrace))
+    with transcript.written() as done:
+        record = trace()
+    if done.ran_outside_code and isinstance(record.step, Step):
+        record = _with(record, digest=digest(record.step.digest, done.events))
+    # A saved plan must come out the same whenever it is traced. `check_numbers` is a closure.
+    if not (done.ran_outside_code or done.may_read_default_dtype or record.check_numbers):
+        disk_cache.store_plan(key, pickle.dumps(_with(record, traced=None)))
     return _in_memory.put(key, record)
 
 
-def _with_function(record: Record, traced: Any) -> Record:
+def _with(record: Record, **changes: Any) -> Record:
     if not isinstance(record.step, Step):
         return record
-    return dataclasses.replace(record, step=dataclasses.replace(record.step, traced=traced))
+    return dataclasses.replace(record, step=dataclasses.replace(record.step, **changes))
 
 
-def _trace_apart(trace: Callable[[], Record], default_dtype: torch.dtype) -> Traced:
-    """A new thread has none of the caller's modes, autocast or traces."""
-    current = torch.get_default_dtype()
-    try:
-        if current != default_dtype:
-            torch.set_default_dtype(default_dtype)
-        with ThreadPoolExecutor(1) as thread:
-            step = thread.submit(trace).result().step
-    finally:
-        if current != default_dtype:
-            torch.set_default_dtype(current)
+def _trace_late(trace: Callable[[], Record]) -> Traced:
+    with afresh.thread_state(), torch.no_grad(), transcript.written():
+        step = trace().step
     assert isinstance(step, Step)
     return step.traced()

@@ -64,8 +64,9 @@ class Signature:
         self.rule = rule
         self.tensors: list[DeviceArgument] = []
         self.numbers: list[Operand | HostNumber] = []
+        self._default_dtype = torch.get_default_dtype()
         # Everything that the step's function depends on.
-        self.description: list[Any] = [rule.variant.name(), torch.get_default_dtype()]
+        self.description: list[Any] = [rule.variant.name(), self._default_dtype]
         self._given = given
         self._views = iter(views)
         self._operand_leaves = set(operand_leaves)
@@ -139,7 +140,7 @@ class Signature:
         dtypes.update(leaf for leaf in leaves(self.arguments) if isinstance(leaf, torch.dtype))
         gives_integers = bool(results) and all(_is_integer(tensor.dtype) for tensor in results)
         is_wide = gives_integers or not dtypes.isdisjoint(_DOUBLES)
-        is_wide |= torch.get_default_dtype() == torch.float64
+        is_wide |= self._default_dtype == torch.float64
         bounded = self._bounded_operands(gives_integers)
         packing = []
         for number in self.numbers:

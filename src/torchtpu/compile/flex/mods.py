@@ -5,7 +5,6 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +16,7 @@ from jax.extend.core import jaxpr_as_fun
 from torch import fx
 
 from torchtpu.compile.flex.scalars import Captured, ScalarRun
+from torchtpu.graph import afresh, transcript
 from torchtpu.graph.interpreter import NeedsValues
 from torchtpu.ops.attention.call import Block, static
 from torchtpu.ops.kit import context
@@ -105,25 +105,21 @@ def _traced(
         runs.append(ScalarRun(effects, captured, dtypes[0] if dtypes else np.float32))
         return body(runs[0], indices, *values)
 
-    def trace() -> Any:
-        indices, values = (
-            [jax.ShapeDtypeStruct((), dtype) for dtype in part] for part in ([np.int32] * 4, dtypes)
-        )
-        with client.pinned_settings():
-            return jax.make_jaxpr(function)(indices, values, types)
-
+    indices, values = (
+        [jax.ShapeDtypeStruct((), dtype) for dtype in part] for part in ([np.int32] * 4, dtypes)
+    )
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), captured)
-    # The planner has autograd off, and may be inside a backward pass. A new thread starts afresh.
-    with ThreadPoolExecutor(1) as thread:
-        try:
-            closed = thread.submit(trace).result()
-        except (NeedsValues, Unsupported) as error:
-            if context.is_padded():  # The call is tried again, at its exact shapes.
-                raise Unsupported(str(error)) from error
-            raise BadCall(
-                f"flex_attention cannot run this score_mod or mask_mod on tpu, since {error}. "
-                "Build it from indexing and pointwise ops."
-            ) from error
+    transcript.note_outside_code()
+    try:
+        with afresh.thread_state(), client.pinned_settings():  # A lowering has autograd off.
+            closed = jax.make_jaxpr(function)(indices, values, types)
+    except (NeedsValues, Unsupported) as error:
+        if context.is_padded():  # The call is tried again, at its exact shapes.
+            raise Unsupported(str(error)) from error
+        raise BadCall(
+            f"flex_attention cannot run this score_mod or mask_mod on tpu, since {error}. "
+            "Build it from indexing and pointwise ops."
+        ) from error
     is_read = jax_internals.without_dead_code(closed.jaxpr)[1]
     return Mod(captured, jaxpr_as_fun(closed), (*is_read[:4],), runs[0].has_checks)
 
