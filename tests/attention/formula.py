@@ -15,7 +15,7 @@ def plain(query, key, value, allowed=None, change=lambda scores: scores, scale=N
     scores = change(query @ key.mT * (scale or query.size(-1) ** -0.5))
     if allowed is not None:
         scores = scores.masked_fill(~allowed, -math.inf)
-    sees_any = (scores > -math.inf).any(-1, keepdim=True)
+    sees_any = (scores != -math.inf).any(-1, keepdim=True)
     scores = torch.where(sees_any, scores, 0)
     log_total = torch.where(sees_any[..., 0], scores.logsumexp(-1), -math.inf)
     return scores.softmax(-1) * sees_any @ value, log_total

@@ -1,18 +1,20 @@
 """The forms that a TPU gets: which calls reach the kernel, its values, and the memory."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
+import torch.nn.functional as F
 from jax.experimental.pallas import tpu as pltpu
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import torchtpu
 from sweeps.tpu import launches_of, refusals_among, text_of
-from tests.attention import test_flex, test_packed
+from tests.attention import test_flex, test_isolation, test_packed
 from tests.attention.formula import assert_agree, heads, plain, with_gradients
 from tests.attention.test_dense import attend
 from tests.helpers import assert_same, to
@@ -114,6 +116,37 @@ def calls(length, dtype=torch.float32):
 def test_a_whole_call_in_the_tpus_form(name, kernel_on_the_stand_in):
     assert_agree(*calls(1031 if name == "padding mask" else 271)[name], rtol=1e-3, atol=1e-3)
     assert len(kernel_on_the_stand_in) == 2
+
+
+@pytest.mark.parametrize("form", [test_isolation.varlen, test_isolation.flex])
+def test_sequences_stay_apart_in_the_tpus_form(form, kernel_on_the_stand_in):
+    test_isolation.assert_isolated(form, [60, 31, 50], width=64, rtol=1e-3, atol=1e-3)
+    assert len(kernel_on_the_stand_in) == 2
+
+
+def test_nan_outside_every_sequence_stays_with_the_kernel(kernel_on_the_stand_in, monkeypatch):
+    def spoiled(run):
+        return lambda *given: jax.tree.map(lambda x: x + math.nan, run(*given))
+
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(blocks, name, spoiled(getattr(blocks, name)))
+    inputs = torch.randn(130, 4, 64), *test_packed.packing([90, 40], width=64)
+    expected = test_isolation.both_passes(test_isolation.formula, "cpu", inputs)
+    longer = [F.pad(x, (0, 0, 0, 0, 0, 9), value=math.nan) for x in inputs[:4]]
+    actual = test_isolation.both_passes(test_isolation.varlen, "tpu", [*longer, *inputs[4:]])
+    assert_same(actual, [F.pad(x, (0, 0, 0, 0, 0, 9)) for x in expected], rtol=1e-3, atol=1e-3)
+    assert len(kernel_on_the_stand_in) == 2
+
+
+@test_packed.needs_pages
+def test_paged_keys_in_the_tpus_form(kernel_on_the_stand_in):
+    query, key, value, queries, keys = test_packed.packing([100, 33], lengths := [110, 70], 64)
+    *pools, table = test_packed.paged(key, value, lengths, page_size=16)
+    options = to("tpu", {"block_table": table, "seqused_k": keys.diff()})
+    actual = test_packed.attend(*to("tpu", (query, *pools, queries, None)), **options)
+    expected = test_packed.one_by_one(query, key, value, queries, keys)
+    assert_same(actual, expected, rtol=1e-3, atol=1e-3)
+    assert len(kernel_on_the_stand_in) == 1
 
 
 def kernels_of(function, inputs, chip="v6e"):

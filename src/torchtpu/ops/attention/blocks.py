@@ -123,6 +123,28 @@ class _Products(NamedTuple):
     def dropped(self, x: Array) -> Array:
         return self.attention.dropout(x, self.block) if self.attention.dropout else x
 
+    def over_seen(
+        self, mix: Callable[..., Array], weights: Array, read: Callable[[], Array], scores: Array
+    ) -> Array:
+        """`mix(weights, read())`, where a NaN or an Inf passes only between unmasked pairs."""
+        mixed = mix(weights, read())
+        if not self.attention.isolates:
+            return mixed
+
+        def apart() -> Array:
+            x = read()  # Again, or XLA would prepare a copy for this branch, taken or not.
+            # A NaN counts as both infinities, whose sum it is.
+            is_infinite = jnp.concatenate([~(x < np.inf), ~(x > -np.inf)], -1)
+            counts = mix(~jnp.isneginf(scores), cast(is_infinite, x.dtype))
+            above, below = jnp.split(jnp.where(counts > 0, np.inf, counts), 2, -1)
+            return mix(weights, _numbers_in(x)) + above - below
+
+        return lax.cond(jnp.isnan(mixed).any(), apart, lambda: mixed)
+
+
+def _numbers_in(x: Array) -> Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
 
 def _finite(peak: Array) -> Array:
     return jnp.where(jnp.isneginf(peak), 0, peak)
@@ -133,13 +155,16 @@ def _softmax_of_rows(attention: Attention, walk: Walk, rows: Block) -> tuple[Arr
     query = rows.take(attention.query, BY_QUERY)
 
     def visit(block: Block, allowed: Array, state: Any) -> Any:
-        products, (key, value) = _Products(attention, block), attention.keys_in(block)
-        scores = products.scores(query, key, allowed)[1]
+        products = _Products(attention, block)
+        scores = products.scores(query, attention.keys_in(block)[0], allowed)[1]
         peak = scores.max(-1, keepdims=True)
         if not walk.is_one_block:
             peak = jnp.maximum(peak, state[2])
         weights = lax.exp(scores - _finite(peak))
-        mixed, total = products.mix(products.dropped(weights), value), weights.sum(-1)[..., None]
+        mixed = products.over_seen(
+            products.mix, products.dropped(weights), lambda: attention.keys_in(block)[1], scores
+        )
+        total = weights.sum(-1)[..., None]
         if walk.is_one_block:
             return mixed, total, peak
         decay = lax.exp(state[2] - _finite(peak))
@@ -191,21 +216,32 @@ def backward(attention: Attention, saved: Results, grads: Results) -> list[Any]:
             grad_query, grad_key, grad_value, *others = totals
             products, (key, value) = _Products(attention, block), attention.keys_in(block)
             plain, scores = products.scores(query, key, allowed)
+
+            def if_seen(x: Array) -> Array:
+                return jnp.where(jnp.isneginf(scores), 0, x) if attention.isolates else x
+
             weights = lax.exp(scores - _finite(peak))
-            weights = weights if total is None else weights / total
+            weights = if_seen(weights if total is None else weights / total)
             grad_weights = products.dropped(products.pairs(grad, value))
             if walk.is_one_block and attention.has_all_keys:
                 # This sum has not been rounded to the output's dtype.
-                mean = (weights * grad_weights).sum(-1) - grads.log_total
+                mean = if_seen(weights * grad_weights).sum(-1) - grads.log_total
                 grad_scores = weights * (grad_weights - mean[..., None])
             else:
                 grad_scores = weights * (grad_weights - offset)
             if change:
-                grad_scores, others = change.pull_back(grad_scores, plain, allowed, block, others)
+                is_seen = ~jnp.isneginf(scores)
+                grad_scores, others = change.pull_back(grad_scores, plain, is_seen, block, others)
+            grad_scores = if_seen(grad_scores)
+            # Where a query or a key that is not finite counts, the scores' gradient shows it.
+            by_query, by_key = (_numbers_in(x) if attention.isolates else x for x in (query, key))
+            by_value = products.over_seen(
+                products.mix_back, products.dropped(weights), lambda: grad, scores
+            )
             return [
-                grad_query + products.mix(grad_scores, key),
-                block.add(grad_key, products.mix_back(grad_scores, query), BY_KEY),
-                block.add(grad_value, products.mix_back(products.dropped(weights), grad), BY_KEY),
+                grad_query + products.mix(grad_scores, by_key),
+                block.add(grad_key, products.mix_back(grad_scores, by_query), BY_KEY),
+                block.add(grad_value, by_value, BY_KEY),
                 *others,
             ]
 

@@ -170,9 +170,13 @@ class Attention:
     # From weights, or their gradient, and the block, to what dropout leaves of them.
     dropout: Any = None
     # Where keys are paged: the row that holds each one. Any beyond the last row reads as zeros.
+    # Keys and values are then [rows, heads, 1, width], so that the pool is never transposed.
     slots: Array | None = None
     # In ring attention, other ranks hold the rest.
     has_all_keys: bool = static(default=True)
+    # Whether a masked pair is left out, whatever it holds. Otherwise its weight is 0, which lets a
+    # NaN or an Inf through, as PyTorch's `scaled_dot_product_attention` does.
+    isolates: bool = static(default=True)
 
     @property
     def whole(self) -> Block:
@@ -186,7 +190,8 @@ class Attention:
             if self.slots is None:
                 x = block.take(x, BY_KEY)
             else:
-                x = jnp.take(x, block.take(self.slots, [KEYS]), 2, mode="fill", fill_value=0)
+                rows = block.take(self.slots, [KEYS])
+                x = jnp.take(x, rows, 0, mode="fill", fill_value=0).swapaxes(0, 2)
             return jnp.broadcast_to(x, (block.shape[BATCH], *x.shape[1:]))
 
         return part_of(self.key), part_of(self.value)

@@ -40,6 +40,7 @@ def described(
         masks=(Spans(None, end),) if is_causal or extents.is_padded(dims[KEYS]) else (),
         change=bias,
         dropout=dropout.of(dims, *dropping),
+        isolates=False,
     )
 
 

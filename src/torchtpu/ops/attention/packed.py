@@ -145,15 +145,14 @@ def _described(
         sequences = _packed(query, key, boundaries[0], boundaries[1], seqused_k, block_table)
         dims = [(), extents.exact(query.shape[1])]
         dims += [context.dims_of_array(x)[0] for x in (query, key)]
-        if sequences.slots is None:
-            key, value = (_only_packed(x, boundaries[1]) for x in (key, value))
-        query = _only_packed(query, boundaries[0])
-    if block_table is not None:
-        key, value = (lax.collapse(x, 0, 2) for x in (key, value))
+    key, value = (
+        _heads_first(x) if sequences.slots is None else lax.collapse(x, 0, -2)[:, :, None]
+        for x in (key, value)
+    )
     return Attention(
         _heads_first(query),
-        _heads_first(key),
-        _heads_first(value),
+        key,
+        value,
         scale_for(query, scale),
         context.precision(value.dtype),
         blocks.SMALL,
@@ -161,12 +160,6 @@ def _described(
         dropout=dropout.of(dims, *dropping),
         slots=sequences.slots,
     )
-
-
-def _only_packed(x: Array, boundaries: Array) -> Array:
-    """Tokens outside every sequence may hold NaN, which a weight of 0 would not remove."""
-    tokens = lax.iota(np.int32, len(x))[:, None, None]
-    return jnp.where((tokens >= boundaries[0]) & (tokens < boundaries.max()), x, 0)
 
 
 def _forward(call: Attention, query: Array) -> tuple[Array, Array]:
@@ -204,7 +197,7 @@ def attention_backward(
     dropping = dropout_p, *lax.bitcast_convert_type(state, np.int64)
     call = _described(arrays, boundaries, dropping, is_causal, **options)
     if boundaries[0] is not None:
-        grad, log_total = _only_packed(grad, boundaries[0]), log_total[None]
+        log_total = log_total[None]
     saved = Results(_heads_first(output), log_total)
     grads = passes.backward(call, saved, Results(_heads_first(grad), jnp.zeros_like(log_total)))
     return [*map(_like, grads, arrays)]

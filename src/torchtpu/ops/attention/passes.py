@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 
 from torchtpu.ops.attention import blocks, spans, splash
@@ -42,9 +44,20 @@ def _on_tpu(
     attention = dataclasses.replace(attention, block_size=blocks.LARGE)
     found = spans.find(attention)
 
-    def with_kernel() -> Any:
+    def with_kernel(found: spans.Found = found) -> Any:
         return without_64_bits(kernel, dataclasses.replace(attention, masks=()), found, *rest)
 
-    if found.is_exact is None:
-        return with_kernel()
-    return lax.cond(found.is_exact, with_kernel, lambda: plain(attention, *rest))
+    def without_kernel() -> Any:
+        return plain(attention, *rest)
+
+    if not attention.isolates:
+        if found.is_exact is None:
+            return with_kernel()
+        return lax.cond(found.is_exact, with_kernel, without_kernel)
+    # The kernel multiplies masked pairs by 0. So whatever gets through arrives as a NaN, and only
+    # then is the pass repeated. For a mask that it cannot take, empty spans have it skip all work.
+    is_exact = True if found.is_exact is None else found.is_exact
+    taken = dataclasses.replace(found.spans, end=jnp.where(is_exact, found.spans.end, 0))
+    results = with_kernel(found._replace(spans=taken))
+    has_nan = jnp.stack([jnp.isnan(x).any() for x in jax.tree.leaves(results)]).any()
+    return lax.cond(is_exact & ~has_nan, lambda: results, without_kernel)

@@ -10,7 +10,16 @@ import numpy as np
 from jax import Array, lax
 
 from torchtpu.ops.attention import blocks, spans
-from torchtpu.ops.attention.call import KEYS, Attention, Bias, Block, Results, SoftCap, Spans
+from torchtpu.ops.attention.call import (
+    KEYS,
+    QUERIES,
+    Attention,
+    Bias,
+    Block,
+    Results,
+    SoftCap,
+    Spans,
+)
 from torchtpu.ops.attention.spans import Found
 from torchtpu.ops.kit.extents import resized
 from torchtpu.ops.kit.numerics import cast, widen
@@ -70,7 +79,22 @@ class _Kernel:
             for x in (np.int32(0) if first is None else first, end)
         )
         self.sees_any = (first < end)[..., 0]
+        self._is_seen = self._within_reach(first, end, keys)
         self._ends = [resized(x, (self._batch, 1, self._queries, 1)) for x in (first, end)]
+
+    def _within_reach(self, first: Array, end: Array, keys: int) -> Array:
+        """For each batch and key. It is false only for keys that no query sees."""
+        if self._found.is_used is not None:
+            return self._found.is_used[:, None]
+        places = lax.iota(np.int32, keys)
+        lowest = jnp.where(first < end, first, keys).min(QUERIES)
+        return (places >= lowest) & (places < jnp.where(first < end, end, 0).max(QUERIES))
+
+    def _only(self, x: Array, counts: Array) -> Array:
+        """Padding may hold NaN, for which `passes` would repeat the pass without the kernel."""
+        if not self._attention.isolates:
+            return x
+        return jnp.where(counts[..., None] if x.ndim == 4 else counts, x, 0)
 
     def padded(self, x: Array, length: int = 0) -> Array:
         widths = [width if width == 64 else width + -width % _LANES for width in x.shape[3:]]
@@ -79,8 +103,9 @@ class _Kernel:
     def run(self, function: Callable[..., Any], by_query: Sequence[Array]) -> Any:
         attention, is_used = self._attention, self._found.is_used
         query = cast(widen(attention.query) * attention.scale, attention.query.dtype)
-        arrays = [self.padded(x, self._keys) for x in attention.keys_in(attention.whole)]
-        arrays = [self.padded(query), *arrays, *map(self.padded, by_query)]
+        by_key = (self._only(x, self._is_seen) for x in attention.keys_in(attention.whole))
+        query, *others = (self.padded(self._only(x, self.sees_any)) for x in (query, *by_query))
+        arrays = [query, *(self.padded(x, self._keys) for x in by_key), *others]
         if is_used is not None:
             is_used = resized(cast(is_used, np.int32), (self._batch, self._keys))
         # Mosaic has one pass or six, and no three.
