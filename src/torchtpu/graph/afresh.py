@@ -9,7 +9,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import _disable_current_modes
 
 _INCLUDED = DispatchKeySet(DispatchKey.BackendSelect).add(DispatchKey.ADInplaceOrView)
-_EXCLUDED = DispatchKeySet(DispatchKey.AutocastCPU).add(DispatchKey.AutocastPrivateUse1)
+_NONE = DispatchKeySet(DispatchKey.Undefined)
 
 
 @contextlib.contextmanager
@@ -24,6 +24,7 @@ def thread_state() -> Iterator[None]:
         _disable_current_modes(),
         temporarily_clear_interpreter_stack(),
         torch.inference_mode(False),
-        torch._C._ForceDispatchKeyGuard(_INCLUDED, _EXCLUDED),
+        torch._C._ForceDispatchKeyGuard(_INCLUDED, _NONE),
+        torch._C._DisableAutocast(),
     ):
         yield

@@ -54,7 +54,8 @@ def install() -> None:
     watched = {*_PYTORCH, *(_LIBRARIES if environment.bridges_libraries() else ())}
     for name in sorted(watched & sys.modules.keys()):
         _bridge(name)
-    contexts = dict.fromkeys(watched, _bridged) | {_JAX_MODULE_THAT_DRAWS: _numpy_generator_kept}
+    contexts: dict[str, Callable[[str], Any]] = dict.fromkeys(watched, _bridged)
+    contexts[_JAX_MODULE_THAT_DRAWS] = _numpy_generator_kept
     sys.meta_path.insert(0, _ImportWatcher(contexts))
 
 

@@ -43,7 +43,7 @@ def platform() -> str:
     """Where XLA runs the device's programs: `"tpu"`, or the stand-in `"cuda"` or `"cpu"`."""
     name = chosen_platform()
     if name == "tpu":
-        check_device_files()
+        _check_device_files_once()
     else:
         warn_once(
             "stand-in",
@@ -60,6 +60,9 @@ def check_device_files() -> None:
             "/dev/accel*. Start the container with those devices, or with --privileged. "
             "To use the CPU stand-in, set TORCH_TPU_PLATFORM=cpu."
         )
+
+
+_check_device_files_once = functools.cache(check_device_files)
 
 
 def keep_libtpu_off_the_network() -> None:
