@@ -23,13 +23,15 @@ def compile_graph(
     import torch._inductor
     from torch._dynamo.backends.common import aot_autograd
 
+    from torchtpu.compile import redraws
+
     settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
     if not uses_tpu(graph, example_inputs):
         return torch._inductor.compile(graph, list(example_inputs), settings)
     return aot_autograd(
         fw_compiler=_compile_aten_graph,
         decompositions=_varlen_decompositions(),
-        partition_fn=_split_forward_from_backward,
+        partition_fn=redraws.split,
         keep_inference_input_mutations=True,  # So that a KV cache is written in place.
     )(graph, example_inputs)
 
@@ -39,14 +41,6 @@ def _varlen_decompositions() -> dict[Any, Any]:
     module = sys.modules.get("torch.nn.attention.varlen")
     wrappers = (module._varlen_attn, module._varlen_attn_backward) if module else ()
     return {wrapper._opoverload: wrapper._init_fn for wrapper in wrappers}
-
-
-def _split_forward_from_backward(*args: Any, **kwargs: Any) -> Any:
-    from torch._functorch import config, partitioners
-
-    # PyTorch merges equal calls of a random op unless it is on a short list. XLA merges the rest.
-    with config.patch(cse=False):
-        return partitioners.min_cut_rematerialization_partition(*args, **kwargs)
 
 
 def uses_tpu(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> bool:

@@ -117,6 +117,16 @@ def place_random_states(graph: fx.Graph) -> None:
                     node.meta["val"] = op(*args, **node.kwargs)
 
 
+def replay_in_nested_regions(module: fx.GraphModule) -> None:
+    """PyTorch calls the body of a `nested_compile_region` as it is."""
+    nested = torch.ops.higher_order.invoke_subgraph
+    for call in module.graph.find_nodes(op="call_function", target=nested):
+        body = getattr(module, call.args[0].target)
+        for node in body.graph.nodes:
+            node.target = WITH_RANDOM_STATE.get(node.target, node.target)
+        body.recompile()
+
+
 def _on_device(state: fx.Node) -> torch.Tensor:
     with state.meta["val"].fake_mode:
         state.meta["val"] = fake = torch.empty(2, dtype=torch.int64, device="tpu")

@@ -34,6 +34,7 @@ def partition(module: fx.GraphModule) -> fx.GraphModule:
         if isinstance(part, fx.GraphModule):
             strides.enforce(part.graph)
             part.recompile()
+            control_flow.replay_in_nested_regions(part)
     return _Partitioner(module).run()
 
 
