@@ -209,7 +209,11 @@ class Group:
         numbers = max(sent), uneven.checksum(self.rank, sent, received)
         channel = self._channel("An all-to-all with uneven split sizes")
         title = self._titled(f"all_to_all with split sizes, of rows of {row}")
-        headers = channel.compare(title, self._timeout, *numbers)
+        try:
+            headers = channel.compare(title, self._timeout, *numbers)
+        except dist.DistBackendError:
+            device.synchronize()  # Or the next read would report a lost peer again.
+            raise
         if sum(header.second for header in headers):
             sizes = torch.tensor([sent, received], device="cpu") * math.prod(x.shape[1:])
             table = self._gathered("all_gather", sizes.to("tpu")).cpu()

@@ -1,5 +1,7 @@
 """The errors that device work raises."""
 
+import re
+
 import torch
 
 
@@ -15,6 +17,10 @@ def explain(error: Exception) -> Exception:
     """A failure of XLA's as PyTorch would report it, without a traceback that holds tensors."""
     if torch.distributed.is_available() and isinstance(error, torch.distributed.DistError):
         return type(error)(*error.args)
+    if re.search(r"Gloo [\w -]+ failed", str(error)):  # Also in each program that read its result.
+        return torch.distributed.DistBackendError(
+            f"A collective failed, probably because another rank has ended. XLA said: {error}"
+        )
     if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
         return torch.OutOfMemoryError(
             f"tpu is out of memory. Free some tensors or use a smaller batch. XLA said: {error}"

@@ -52,12 +52,18 @@ auto& unread_checks = immortal<std::deque<UnreadChecks>>();
 // Everything launched since the oldest unread check. The first has the number `first_link`.
 auto& links = immortal<std::deque<Link>>();
 uint64_t first_link = 0;
-bool is_stalled = false;
+bool is_stalled = false, has_failed_collective = false;
 
 uint64_t next_link() { return first_link + links.size(); }
 
 bool belongs_to(const Failure& failure, ThreadId thread) {
   return failure.thread == thread || failure.thread == kAnyThread;
+}
+
+bool is_between_ranks(const PyRef& error) {
+  PythonScope scope;
+  const py::object kind = py::getattr(py::module_::import("torch.distributed"), "DistBackendError", py::none());
+  return !kind.is_none() && py::isinstance(handle(error), kind);
 }
 
 bool is_failed_for(const Value& value, ThreadId thread) {
@@ -111,7 +117,9 @@ void read_oldest_checks() {
   const UnreadChecks checks = unread_checks.front();
   PythonScope scope;
   auto failed = checks.failures();
-  if (!failed.empty() && checks.kind == UnreadChecks::Of::Collective) is_stalled = checks.is_running_collective();
+  if (!failed.empty() && checks.kind == UnreadChecks::Of::Collective) {
+    has_failed_collective = true, is_stalled = checks.is_running_collective();
+  }
   if (unread_checks.empty() || unread_checks.front().links != checks.links) return;  // A finalizer has read them.
   for (auto& [position, error] : failed) {
     const uint64_t link = checks.links[position];
@@ -187,6 +195,8 @@ bool has_unreported() {
 
 void raise_unreported() {
   if (unreported.empty()) return;
+  // A lost peer fails every collective under way. They are reported as one, so that the script can then save.
+  if (std::ranges::any_of(std::vector(unreported), is_between_ranks, &Failure::error)) read_checks();
   const ThreadId thread = current_thread();
   const FailurePtr unlaunched = unreported_launch_failure(thread);
   PyRef first;
@@ -238,6 +248,11 @@ void read_old_checks() {
 bool has_running_collective() {
   const std::vector<UnreadChecks> unread(unread_checks.begin(), unread_checks.end());
   return std::ranges::any_of(unread, &UnreadChecks::is_running_collective);
+}
+
+bool is_reported_by_collective(const PyRef& error) {
+  const auto is_collective = [](const UnreadChecks& checks) { return checks.kind == UnreadChecks::Of::Collective; };
+  return is_between_ranks(error) && (has_failed_collective || std::ranges::any_of(unread_checks, is_collective));
 }
 
 bool has_stalled() { return is_stalled; }

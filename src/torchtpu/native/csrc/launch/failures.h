@@ -47,5 +47,7 @@ uint64_t checks_so_far();
 bool has_running_collective();
 // A collective will never finish, so nothing queued after it may be waited for.
 bool has_stalled();
+// Whether a program's error only repeats that of a collective whose result it read.
+bool is_reported_by_collective(const PyRef& error);
 
 }  // namespace torchtpu

@@ -27,7 +27,7 @@ bool finish_launches(bool waits) {
         result.attr(block_until_ready)();  // Raises if the program failed.
       }
     } catch (...) {
-      add_failure(current_error(), launch.thread);
+      if (const PyRef error = current_error(); !is_reported_by_collective(error)) add_failure(error, launch.thread);
     }
     if (!unfinished.empty() && unfinished.front().result == launch.result) unfinished.pop_front();
   }
