@@ -1,9 +1,11 @@
 import copy
+import ipaddress
 import os
 import subprocess
 import sys
 import textwrap
 
+import psutil
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
@@ -58,6 +60,13 @@ def forget_programs_in_memory():
     tiers._sightings.clear()
     tiers._kept = Kept()
     core().forget_executables()
+
+
+def listening_at():
+    """The address of each of this process's listening TCP sockets."""
+    sockets = [each for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+    addresses = [ipaddress.ip_address(each.laddr.ip) for each in sockets]
+    return sorted(str(getattr(address, "ipv4_mapped", None) or address) for address in addresses)
 
 
 def start_python(code, python=sys.executable, cwd=None, **variables):

@@ -13,8 +13,14 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed.ranks.launcher import failures_of, outputs_of, scenarios_of, start_ranks
-from tests.helpers import assert_same, error_of_python, run_python
+from tests.distributed.ranks.launcher import (
+    ROOT,
+    failures_of,
+    outputs_of,
+    scenarios_of,
+    start_ranks,
+)
+from tests.helpers import assert_same, error_of_python, finish, run_python, start_python
 from torchtpu.distributed import programs
 from torchtpu.distributed.payloads import Payload
 from torchtpu.runtime import compiler, jax_internals, job, lowered, offline, slices
@@ -112,6 +118,21 @@ def test_ranks_share_the_disk_cache_and_one_may_outlive_the_other(tmp_path):
         (0, ["4321.0", "0"]),
         (0, ["4321.0", "1"]),
     ]
+
+
+def test_a_job_on_one_host_listens_on_loopback_alone(tmp_path):
+    """127.0.0.2 stands for the host's public address. Each rank has Gloo, and one a coordinator."""
+    code = """
+        import torch, torchtpu, torch.distributed as dist
+        from tests.helpers import listening_at
+        from torchtpu.runtime import job
+        job._own_address = lambda store: "127.0.0.2"
+        dist.init_process_group("tpu_dist", "file://{}/store", world_size=2, rank={})
+        print("listening:", *listening_at())
+    """
+    ranks = [start_python(code.format(tmp_path, rank), cwd=ROOT) for rank in range(2)]
+    found = [finish(rank)[0].partition("listening:")[2].split() for rank in ranks]
+    assert found == [["127.0.0.1"] * 2, ["127.0.0.1"]]
 
 
 def test_a_device_that_started_too_early_is_refused():

@@ -11,8 +11,11 @@ import sys
 import time
 
 import pytest
+import torch
 
+from tests.distributed.ranks import survival
 from tests.distributed.ranks.launcher import ROOT, outputs_of, start_ranks
+from tests.helpers import assert_same
 
 pytestmark = pytest.mark.slow
 
@@ -36,8 +39,8 @@ def test_a_rank_that_dies_ends_the_other(tmp_path, fault, victim):
         dist.all_reduce(x); x.item()
     """
     outputs = outputs_of(start_ranks(2, code, tmp_path, timeout=1800), PATIENCE)
-    assert all(status for status, *_ in outputs)
-    assert any(words in outputs[1 - victim][2] for words in ("DistBackendError", "task died"))
+    assert outputs[victim][0] != 0
+    assert outputs[1 - victim][0] == 1 and "DistBackendError" in outputs[1 - victim][2]
 
 
 @pytest.mark.parametrize("meanwhile", ["x.item()", "time.sleep(600)"])
@@ -106,15 +109,15 @@ def torchrun(*arguments, prefix=()):
     return subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
 
 
-def on_one_host(*arguments):
+def on_one_host(*arguments, status=0):
     """torchrun's store listens on every interface, so where we may, it gets none but loopback."""
     isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
     launcher = torchrun(*options, *arguments, prefix=isolated if has_namespaces() else ())
-    ((status, output, errors),) = outputs_of([launcher])
-    assert status == 0, errors
+    ((actual, output, errors),) = outputs_of([launcher])
+    assert actual == status, errors
     return output
 
 
@@ -148,6 +151,35 @@ def test_torchrun_restarts_a_job_from_its_checkpoint(tmp_path):
     (script := tmp_path / "resumes.py").write_text(RESUMES)
     output = on_one_host("--max-restarts=1", script, tmp_path / "state.pt")
     assert all(f"from 2 to 12.0 on tpu:{rank};" in output for rank in range(2))
+
+
+SURVIVES = """
+import signal, sys, torch, torchtpu, torch.distributed as dist
+sys.path.insert(0, '')
+from tests.distributed.ranks.survival import *
+signal.signal(signal.SIGTERM, lambda *_: None)
+dist.init_process_group("tpu_dist")
+model = DistributedDataParallel(new_model())
+optimizer, rank = new_optimizer(model), dist.get_rank()
+try:
+    for step in range(STEPS):
+        if step == LAST_GOOD_STEP:
+            dist.barrier()
+            if rank == 0:
+                die()
+        optimizer.zero_grad()
+        backward(model, step, rank, 2).item()
+        optimizer.step()
+except dist.DistBackendError:
+    torch.save(state_of(model, optimizer), sys.argv[1])
+"""
+
+
+def test_under_torchrun_a_survivor_with_a_handler_saves(tmp_path):
+    (script := tmp_path / "survives.py").write_text(SURVIVES)
+    on_one_host(script, tmp_path / "state.pt", status=1)
+    saved = torch.load(tmp_path / "state.pt", map_location="cpu")
+    assert_same(saved, survival.state_on_the_cpu(survival.LAST_GOOD_STEP))
 
 
 @pytest.mark.skipif(not has_namespaces(), reason="it needs the privilege to make namespaces")

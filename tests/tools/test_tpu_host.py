@@ -2,6 +2,9 @@
 
 import itertools
 import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,10 +12,21 @@ import jax
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from _torchtpu_early import chips as pci
+from tests.helpers import listening_at
 from torchtpu.cli.doctor import doctor
-from torchtpu.runtime import client, disk_cache, jax_internals, slices, tpu_host, transfers
+from torchtpu.runtime import (
+    client,
+    disk_cache,
+    handshake,
+    jax_internals,
+    job,
+    slices,
+    tpu_host,
+    transfers,
+)
 from torchtpu.runtime.platform import chosen_platform
 from torchtpu.runtime.slices import Member
 
@@ -154,8 +168,8 @@ BARRIER, GRPC = "--xla_tpu_use_enhanced_launch_barrier", "slicebuilder_use_insec
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        (f"--own {BARRIER}=true", f"--own --{GRPC}=true {BARRIER}=false --undefok={GRPC}"),
-        (f"--undefok=a --no{GRPC} --own", f"--no{GRPC} --own {BARRIER}=false --undefok=a,{GRPC}"),
+        (f"--own {BARRIER}=true", f"--own {BARRIER}=false"),
+        (f"--{GRPC} --undefok={GRPC} --own", f"--{GRPC} --undefok={GRPC} --own {BARRIER}=false"),
     ],
 )
 def test_a_jobs_flags_keep_the_users_and_stay_out_of_the_disk_key(machine, given, expected):
@@ -168,6 +182,87 @@ def test_a_jobs_flags_keep_the_users_and_stay_out_of_the_disk_key(machine, given
     assert alone["LIBTPU_INIT_ARGS"] == "--own"
     in_a_job = disk_cache._name("a program")
     assert in_a_job != name and in_a_job.startswith(disk_cache.toolchain_prefix())
+
+
+@pytest.fixture
+def two_ranks(machine, monkeypatch):
+    """Returns a function that joins two threads as ranks, with a stand-in for libtpu's start."""
+    machine(V6E, 4)
+    os.environ.pop("LIBTPU_INIT_ARGS", None)
+    monkeypatch.setattr(job, "core", mock.Mock())
+    monkeypatch.setattr(job, "os", SimpleNamespace(environ={}))  # Neither sees what the other sets.
+    jobs, store = [], dist.HashStore()
+
+    def join(start_chip, addresses=("127.0.0.2", "127.0.0.2"), timeout=60):
+        monkeypatch.setattr(job, "_own_address", mock.Mock(side_effect=addresses))
+        monkeypatch.setattr(jax, "local_devices", lambda backend: [start_chip(jobs)])
+        jobs.extend(job.Job(store, rank, 2, timeout) for rank in range(2))
+        with ThreadPoolExecutor(2) as pool:
+            return [pool.submit(each.connect, "tpu") for each in jobs]
+
+    return join
+
+
+@pytest.mark.parametrize(
+    ("addresses", "expected"),
+    [(["127.0.0.2"] * 2, ["127.0.0.1"] * 2), (["127.0.0.2", "127.0.0.3"],) * 2],
+)
+def test_a_job_on_chips_opens_no_port_and_stays_authenticated(two_ranks, addresses, expected):
+    chip = SimpleNamespace(id=0, client=SimpleNamespace(devices=lambda: [chip]))
+    before = listening_at()
+    assert [rank.result() for rank in two_ranks(lambda _: chip, addresses)] == [chip] * 2
+    assert listening_at() == before
+    assert jax._src.distributed.global_state.client is None  # With one, JAX starts Gloo.
+    assert GRPC not in job.os.environ["LIBTPU_INIT_ARGS"]
+    places = [place.split(":") for place in job.os.environ["TPU_PROCESS_ADDRESSES"].split(",")]
+    assert [address for address, _ in places] == expected
+    for address, port in places:
+        socket.create_server((address, int(port))).close()  # It is free for libtpu.
+
+
+@pytest.fixture
+def hang():
+    released = threading.Event()
+    yield released.wait
+    released.set()
+
+
+EXPOSURE = f"--{GRPC}=true to LIBTPU_INIT_ARGS .* neither authenticated nor encrypted"
+
+
+def test_a_handshake_that_hangs_names_the_flag_and_what_it_exposes(two_ranks, hang):
+    seen = []
+    for rank in two_ranks(lambda jobs: seen.extend(jobs) or hang(), timeout=1):
+        with pytest.raises(dist.DistBackendError, match=f"timed out after 1 s.*{EXPOSURE}"):
+            rank.result()
+    with pytest.raises(dist.DistBackendError, match="failed to start earlier"):
+        seen[0].connect("tpu")
+
+
+def test_a_handshake_does_not_wait_for_the_default_timeout(two_ranks, hang, monkeypatch):
+    monkeypatch.setattr(handshake, "_DEFAULT_SECONDS", 0.1)
+    os.environ["LIBTPU_INIT_ARGS"] = f"--{GRPC}=true"
+    for rank in two_ranks(lambda _: hang(), timeout=dist.default_pg_timeout.total_seconds()):
+        assert "timed out after 0.1 s" in str(rank.exception())
+        assert GRPC not in str(rank.exception())  # The user has set it already.
+
+
+def test_a_handshake_ends_with_a_peer(two_ranks, hang):
+    both = threading.Barrier(2)
+
+    def leave_and_hang(jobs):
+        jobs[both.wait()].leave(is_orderly=False)
+        hang()
+
+    ranks = two_ranks(leave_and_hang)
+    for rank, peer in zip(ranks, (1, 0), strict=True):
+        assert f"rank {peer} has ended" in str(rank.exception())
+
+
+def test_a_handshake_that_libtpu_gives_up_names_the_flag_too(two_ranks):
+    for rank in two_ranks(mock.Mock(side_effect=RuntimeError("DEADLINE_EXCEEDED"))):
+        with pytest.raises(RuntimeError, match=f"(?s)DEADLINE_EXCEEDED.*{EXPOSURE}"):
+            rank.result()
 
 
 def test_a_launcher_may_give_each_rank_one_chip(machine):

@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 
+from torchtpu.distributed import watchdog
 from torchtpu.distributed.launches import Launch, Ranks, disagreement
 from torchtpu.distributed.lockstep import Header, Lockstep
 from torchtpu.distributed.programs import NamedExecutable
@@ -33,7 +34,9 @@ class Comparison(Launch):
         try:
             self._done.block_until_ready()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            return self._error(f"failed, probably because another rank has ended: {error}")
+            watchdog.note_reported()
+            guess = f"failed, probably because another rank has ended: {error}"
+            return self._stall or self._loss() or self._error(guess)
         return None
 
     @functools.cached_property
@@ -61,7 +64,7 @@ class Collective(Comparison):
 
     def wait(self, timeout: float = 0) -> None:
         if error := self._wait(timeout or float("inf")) or self.failure():
-            if self.is_finished():
+            if self.is_finished() or self._stall:
                 core().synchronize()  # Raises it, so that the next read does not raise it again.
             raise error
 

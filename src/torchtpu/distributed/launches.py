@@ -1,9 +1,7 @@
 """A launch that several ranks must make, and why it may never finish."""
 
 import collections
-import json
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -14,8 +12,8 @@ from torchtpu.runtime.job import Job
 Ranks = tuple[int, ...]
 
 _LONGEST_NAP = 0.001
-# A peer may finish its part, and exit, a little before ours is done.
-_SECONDS_AFTER_EXIT = 5.0
+# A peer may finish its part, and end, a little before ours is done.
+_SECONDS_AFTER_END = 5.0
 _SECONDS_BETWEEN_LOOKS = 0.5
 
 _launches: collections.Counter[Ranks] = collections.Counter()
@@ -24,7 +22,7 @@ _launches: collections.Counter[Ranks] = collections.Counter()
 class Launch:
     def __init__(self, job: Job, ranks: Ranks, description: str, timeout: float) -> None:
         self._job, self._ranks, self._description, self._timeout = job, ranks, description, timeout
-        self._exit_seen = float("inf")
+        self._has_told_peers = False
         self._stall: Exception | None = None
         self._done: Any = None
 
@@ -43,42 +41,50 @@ class Launch:
         now = time.monotonic()
         if self._stall is None and now > self._last_look + _SECONDS_BETWEEN_LOOKS:
             self._last_look = now
-            if (absent := self._absent_peer()) and now > self._exit_seen + _SECONDS_AFTER_EXIT:
-                self._stall = self._error(f"cannot finish: {absent}")
-            elif absent:
-                self._exit_seen = min(self._exit_seen, now)
-            else:
+            ends = self._job.peers.ended(self._ranks)
+            if ends and now > min(ends.values()) + _SECONDS_AFTER_END:
+                self._stall = self._loss()
+            elif not ends:
                 self._stall = self._peer_elsewhere()
-        if self._stall is None and now > self._started + self._timeout:
+        if self._stall is None and self.seconds_overdue() > 0:
             self._stall = self._error(
-                f"timed out after {self._timeout:g} s. One of the other ranks has stalled, died or "
+                f"timed out after {self._timeout:g} s. One of the other ranks has stalled or "
                 "skipped it. See their logs, or give the process group a longer timeout"
             )
         return self._stall
 
-    def _absent_peer(self) -> str | None:
-        try:
-            left = self._job.ranks_that_left(set(self._ranks) - {self._job.rank})
-        except dist.DistError:
-            return "the job's store has gone" if 0 in self._ranks and self._job.rank else None
-        return f"rank {left[0]} has exited" if left else None
+    def seconds_overdue(self) -> float:
+        return time.monotonic() - self._started - self._timeout
+
+    def has_lost_peer(self) -> bool:
+        return bool(self._job.peers.ended(self._ranks))
+
+    def _loss(self) -> Exception | None:
+        if not (ends := self._job.peers.ended(self._ranks)):
+            return None
+        return self._error(
+            f"cannot finish: rank {min(ends, key=ends.__getitem__)} has ended. See its log. "
+            "This rank may still save its own tensors, and then the job must start again"
+        )
 
     def _peer_elsewhere(self) -> Exception | None:
         """Two ranks must make the launches that they share in one order. Headers cannot show that
         they have not, where one waits among other ranks than the other."""
-        rank, store = self._job.rank, self._job.store
-        try:
-            store.set(f"waits/{rank}", json.dumps([self._description, self._ranks, self._launches]))
-            peers = [peer for peer in self._ranks if store.check([f"waits/{peer}"])]
-            waiting = {peer: json.loads(store.get(f"waits/{peer}")) for peer in peers}
-        except dist.DistError:
-            return None
-        for peer, (description, ranks, launches) in waiting.items():
-            is_elsewhere = rank in ranks and ranks != [*self._ranks]
-            if is_elsewhere and _shared(launches, rank) == _shared(self._launches, peer):
-                own = f"{self._description} with ranks {[*self._ranks]}"
-                return disagreement({rank: own, peer: f"{description} with ranks {ranks}"})
+        rank, peers = self._job.rank, self._job.peers
+        shared = {peer: self._shared_with(peer) for peer in self._ranks if peer != rank}
+        if not self._has_told_peers:
+            self._has_told_peers = True
+            for peer, count in shared.items():
+                peers.tell(peer, [self._description, self._ranks, count])
+        for peer, count in shared.items():
+            for description, ranks, their_count in peers.notes_from(peer):
+                if their_count == count and ranks != [*self._ranks]:
+                    own = f"{self._description} with ranks {[*self._ranks]}"
+                    return disagreement({rank: own, peer: f"{description} with ranks {ranks}"})
         return None
+
+    def _shared_with(self, peer: int) -> int:
+        return sum(count for ranks, count in self._launches if peer in ranks)
 
     def _wait(self, timeout: float = float("inf")) -> Exception | None:
         start = time.monotonic()
@@ -96,10 +102,6 @@ class Launch:
         return dist.DistBackendError(
             f"On rank {self._job.rank}, {self._description} with ranks {[*self._ranks]} {what}."
         )
-
-
-def _shared(launches: Sequence[tuple[Sequence[int], int]], peer: int) -> int:
-    return sum(count for ranks, count in launches if peer in ranks)
 
 
 def disagreement(descriptions: dict[int, str]) -> Exception:

@@ -1,12 +1,12 @@
-"""Ends a process whose collective can never finish, wherever its main thread is."""
+"""Frees, or else ends, a process whose collective can never finish, wherever its main thread is."""
 
 import atexit
 import collections
-import contextlib
 import functools
 import os
 import sys
 import threading
+import time
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from torchtpu.runtime import jax_internals
 from torchtpu.runtime.job import Job
 
 _SECONDS_BETWEEN_ROUNDS = 0.25
-# The device's queue is stuck for good. A script that has been told may still tidy up.
+# A script that has been told may still tidy up, even where the device's queue is stuck for good.
 _SECONDS_TO_NOTICE, _SECONDS_TO_TIDY_UP = 2.0, 30.0
 
 _unfinished: collections.deque[Any] = collections.deque()
@@ -33,28 +33,43 @@ def note_reported() -> None:
 
 
 def is_healthy() -> bool:
-    """False after a stall, and while an exception unwinds, when peers may never answer."""
+    """False after a fault, and while an exception unwinds, when peers may never answer."""
     return not (_is_reported or hasattr(sys, "last_value") or sys.exception())
 
 
 @functools.cache
 def start(job: Job) -> None:
     stop = threading.Event()
-    thread = threading.Thread(None, _patrol, "torchtpu-watchdog", [stop], daemon=True)
+    thread = threading.Thread(None, _patrol, "torchtpu-watchdog", [job, stop], daemon=True)
     thread.start()
     atexit.register(thread.join)
     atexit.register(stop.set)
     atexit.register(_leave, job)
 
 
-def _patrol(stop: threading.Event) -> None:
+def _patrol(job: Job, stop: threading.Event) -> None:
     while not stop.wait(_SECONDS_BETWEEN_ROUNDS):
+        job.peers.receive()
         while _unfinished and _unfinished[0].is_finished():
             _unfinished.popleft()
         if _unfinished and (stall := _unfinished[0].stall()):
-            if stop.wait(_SECONDS_TO_NOTICE) or (_is_reported and stop.wait(_SECONDS_TO_TIDY_UP)):
-                return
+            _resolve(_unfinished[0], stall, job, stop)
+
+
+def _resolve(launch: Any, stall: Exception, job: Job, stop: threading.Event) -> None:
+    """A rank that has lost a peer is told at its next read, however long it takes to make one."""
+    if not launch.has_lost_peer():
+        if stop.wait(_SECONDS_TO_NOTICE):
+            return
+        if not _is_reported:
             _end(stall)
+    deadline = time.monotonic() + _SECONDS_TO_TIDY_UP
+    while not launch.is_finished():
+        if time.monotonic() > deadline and launch.seconds_overdue() > 0:
+            _end(stall)
+        job.abandon_collectives()
+        if stop.wait(_SECONDS_BETWEEN_ROUNDS):
+            return
 
 
 def _end(error: BaseException) -> None:
@@ -75,5 +90,4 @@ def _leave(job: Job) -> None:
     except dist.DistBackendError as error:
         _end(error)
     finally:
-        with contextlib.suppress(dist.DistError):
-            job.leave(is_orderly)
+        job.leave(is_orderly)

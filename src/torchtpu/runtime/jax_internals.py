@@ -125,18 +125,23 @@ def connect_to_coordinator(address: str, rank: int) -> Any:
     return store
 
 
-def device_in_job(
-    platform: str, store: Any, rank: int, size: int, address: str, local_rank: int
-) -> Any:
-    if platform == "cpu":  # A client of our own, which listens only at `address`.
-        collectives = _jax.make_gloo_tcp_collectives(store, hostname=address)
-        own: Any = xla_client.make_cpu_client(True, store, rank, size, collectives, 1)
-        return own.local_devices()[0]
+def gloo(coordinator: Any, address: str) -> Any:
+    return _jax.make_gloo_tcp_collectives(coordinator, hostname=address)
+
+
+def cpu_in_job(coordinator: Any, rank: int, size: int, collectives: Any) -> Any:
+    """The device of a client of our own. JAX's would listen at the host's public address."""
+    own: Any = xla_client.make_cpu_client(True, coordinator, rank, size, collectives, 1)
+    return own.local_devices()[0]
+
+
+def gpu_in_job(coordinator: Any, rank: int, size: int, local_rank: int) -> Any:
     jax.config.update("jax_cuda_visible_devices", str(local_rank))
+    jax.config.update("jax_cpu_collectives_implementation", None)  # Or Gloo would open a port.
     state = distributed.global_state
-    state.client, state.process_id, state.num_processes = store, rank, size
-    atexit.register(setattr, state, "client", None)  # Or JAX would shut it down a second time.
-    return jax.local_devices(backend=platform)[0]
+    state.client, state.process_id, state.num_processes = coordinator, rank, size
+    atexit.register(setattr, state, "client", None)  # Or JAX would wait for the coordinator.
+    return jax.local_devices(backend="cuda")[0]
 
 
 def launch_in_order(executable: Any, arguments: list[jax.Array]) -> list[jax.Array]:

@@ -1,26 +1,27 @@
-"""This process's place among the ranks of a job. A process joins once, before its device starts.
+"""This process's place among the ranks of a job. A process joins once, before its device starts."""
 
-JAX's coordinator serves only as a key-value store. Its liveness checks are left off, since they
-abort a rank that outlives the others.
-"""
-
+import contextlib
 import dataclasses
 import datetime
 import json
-import math
 import os
+import secrets
 import socket
 import time
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import torch.distributed as dist
 
 from torchtpu.native import core
-from torchtpu.runtime import jax_internals, launch, slices, tpu_host
+from torchtpu.runtime import handshake, jax_internals, launch, slices, stand_in_job, tpu_host
+from torchtpu.runtime.peers import Listener, Peers
 
 _SECONDS_BEFORE_NOTICE = 20.0
+_SECONDS_BETWEEN_LOOKS = 0.02
+_LOOPBACK = "127.0.0.1"
 
 
 @dataclasses.dataclass(eq=False)
@@ -33,7 +34,10 @@ class Job:
     devices: list[Any] = dataclasses.field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.address = _own_address(self.store)
+        self.peers = Peers()
+        self._address = _own_address(self.store)
+        self._has_joined = False
+        self._gloo: set[stand_in_job.Endpoint] = set()
         # A launcher's store outlives a failed attempt.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         self.store = dist.PrefixStore(f"torchtpu/{attempt}", self.store)
@@ -41,18 +45,20 @@ class Job:
     def gather(self, topic: str, value: Any, ranks: Iterable[int], timeout: float) -> list[Any]:
         """Wait until each of `ranks` has given its value for the topic."""
         keys = {rank: f"{topic}/{rank}" for rank in ranks}
-        self.store.set(keys[self.rank], json.dumps(value))
-        self.wait_for(keys, topic, timeout)
-        return [json.loads(self.store.get(key)) for key in keys.values()]
+        with self._store_in_use(keys, topic):
+            self.store.set(keys[self.rank], json.dumps(value))
+            self.wait_for(keys, topic, timeout)
+            return [json.loads(self.store.get(key)) for key in keys.values()]
 
     def wait_for(self, keys: dict[int, str], topic: str, timeout: float) -> None:
         """Until each of these ranks has set its key."""
         start, absent, has_warned = time.monotonic(), list(keys), False
-        while absent := [rank for rank in absent if not self.store.check([keys[rank]])]:
+        while True:
+            with self._store_in_use(keys, topic):
+                absent = [rank for rank in absent if not self.store.check([keys[rank]])]
+            if not absent:
+                return
             waited = time.monotonic() - start
-            left = self.ranks_that_left(absent) if topic != "left" else []
-            if left and not self.store.check([keys[left[0]]]):
-                raise dist.DistBackendError(f"Rank {left[0]} exited while rank {self.rank} waited.")
             if waited > timeout:
                 raise dist.DistBackendError(
                     f"Rank {self.rank} timed out after {timeout:g} s, waiting for ranks {absent} "
@@ -63,39 +69,92 @@ class Job:
                 warnings.warn(f"The tpu device starts once ranks {absent} use it.", stacklevel=2)
             time.sleep(min(0.001 + waited / 10, 0.2))
 
-    def ranks_that_left(self, ranks: Iterable[int]) -> list[int]:
-        return [rank for rank in ranks if self.store.check([f"left/{rank}"])]
-
     def leave(self, is_orderly: bool) -> None:
-        """All wait for all. libtpu aborts a rank whose peer has gone, and JAX if it is rank 0."""
-        if is_orderly:
-            self._coordinator.shutdown()
-        self.store.set(f"left/{self.rank}", "null")
-        if is_orderly:
-            self.gather("left", None, range(self.size), math.inf)
+        """In order, all wait for all that live, since libtpu aborts a rank whose peer has gone."""
+        self.peers.say_farewell()
+        while is_orderly and len(self.peers.ended(range(self.size))) < self.size - 1:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+    def abandon_collectives(self) -> None:
+        """Makes those that are under way fail. Only the CPU stand-in has a way to."""
+        stand_in_job.hang_up(self._gloo)
 
     def connect(self, platform: str) -> Any:
         """Start JAX together with the other ranks, and return this one's device."""
-        everyone = range(self.size)
-        chips = tpu_host.visible_addresses() if platform == "tpu" else []
-        own = self.address, *_free_ports(self.address, 2), chips
-        joined = self.gather("joining", own, everyone, self.timeout)
-        members = [slices.Member(address, port, chips) for address, port, _, chips in joined]
-        neighbours = [rank for rank in everyone if members[rank].address == self.address]
+        if self._has_joined:
+            raise dist.DistBackendError(
+                "The tpu device failed to start earlier, and a rank can join its job only once. "
+                "Mend the cause of that error, and start the job again."
+            )
+        addresses = self._meet()
+        neighbours = [rank for rank in range(self.size) if addresses[rank] == self._address]
         core().raise_device_count(len(neighbours))
         if platform == "tpu":
-            os.environ.update(slices.variables_for(self.rank, members))
-        coordinator = f"{joined[0][0]}:{joined[0][2]}"
-        if self.rank == 0:
-            jax_internals.serve_coordinator(coordinator, self.size)
-        self.gather("serving", None, everyone, self.timeout)
-        place = self.rank, self.size, self.address, neighbours.index(self.rank)
-        self._coordinator = jax_internals.connect_to_coordinator(coordinator, self.rank)
-        device = jax_internals.device_in_job(platform, self._coordinator, *place)
+            device = self._start_chip(addresses)
+        else:
+            device = self._start_stand_in(platform, addresses[0], neighbours.index(self.rank))
         # The order of a TPU's devices need not be that of the ranks.
         by_id = {other.id: other for other in device.client.devices()}
-        self.devices = [by_id[i] for i in self.gather("device", device.id, everyone, self.timeout)]
+        self.devices = [by_id[number] for number in self._from_all("device", device.id)]
         return device
+
+    def _meet(self) -> list[str]:
+        """Connects to the other ranks, and returns the address at which each listens."""
+        addresses = self._from_all("joining", self._address)
+        self._has_joined = True
+        if len({*addresses}) == 1:
+            self._address, addresses = _LOOPBACK, [_LOOPBACK] * self.size
+        with socket.create_server((self._address, 0), backlog=self.size) as server:
+            own = Listener(self._address, server.getsockname()[1], secrets.token_hex(16))
+            listeners = [Listener(*each) for each in self._from_all("listening", own)]
+            self.peers.connect(self.rank, server, listeners, self.timeout)
+        return addresses
+
+    def _start_chip(self, addresses: list[str]) -> Any:
+        """libtpu connects the chips by itself. Given a coordinator, JAX would start Gloo too."""
+        with socket.create_server((self._address, 0)) as reserved:  # Until all have chosen.
+            found = self._from_all(
+                "chips", (reserved.getsockname()[1], tpu_host.visible_addresses())
+            )
+        members = [slices.Member(at, *rest) for at, rest in zip(addresses, found, strict=True)]
+        os.environ.update(slices.variables_for(self.rank, members))
+        return handshake.finish(
+            lambda: jax.local_devices(backend="tpu")[0],
+            self.timeout,
+            lambda: self.peers.ended(range(self.size)),
+        )
+
+    def _start_stand_in(self, platform: str, first_address: str, local_rank: int) -> Any:
+        port = None
+        if self.rank == 0:
+            with socket.create_server((first_address, 0)) as reserved:
+                port = reserved.getsockname()[1]
+            jax_internals.serve_coordinator(f"{first_address}:{port}", self.size)
+        endpoint = first_address, self._from_all("serving", port)[0]
+        coordinator = stand_in_job.coordinator_at(endpoint, self.rank)
+        if platform == "cuda":
+            return jax_internals.gpu_in_job(coordinator, self.rank, self.size, local_rank)
+        collectives, own = stand_in_job.gloo_at(self._address, coordinator)
+        self._gloo = {(*each,) for of_rank in self._from_all("gloo", own) for each in of_rank}
+        return jax_internals.cpu_in_job(coordinator, self.rank, self.size, collectives)
+
+    def _from_all(self, topic: str, value: Any) -> list[Any]:
+        return self.gather(topic, value, range(self.size), self.timeout)
+
+    @contextlib.contextmanager
+    def _store_in_use(self, ranks: Iterable[int], topic: str) -> Iterator[None]:
+        """The store of a rank that has ended may never answer, so it is not asked."""
+        if ended := self.peers.ended(ranks):
+            raise dist.DistBackendError(
+                f"Rank {min(ended)} has ended, so see its log. Rank {self.rank} needs it ({topic})."
+            )
+        try:
+            yield
+        except (dist.DistNetworkError, dist.DistStoreError) as error:
+            raise dist.DistBackendError(
+                f"Rank {self.rank} lost the job's store ({topic}), which rank 0 or its launcher "
+                f"serves. See their logs. PyTorch said: {error}"
+            ) from error
 
 
 _job: Job | None = None
@@ -132,15 +191,7 @@ def _own_address(store: Any) -> str:
     """Ours on the route to the store's host. A UDP socket finds it without sending anything."""
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
-    host = getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or "127.0.0.1"
+    host = getattr(store, "host", None) or os.environ.get("MASTER_ADDR") or _LOOPBACK
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, 1))
         return str(probe.getsockname()[0])
-
-
-def _free_ports(address: str, count: int) -> list[int]:
-    servers = [socket.create_server((address, 0)) for _ in range(count)]
-    ports = [server.getsockname()[1] for server in servers]
-    for server in servers:
-        server.close()
-    return ports

@@ -6,21 +6,27 @@ import re
 VARIABLE = "LIBTPU_INIT_ARGS"
 # With the barrier, libtpu refuses ranks that run different programs. JAX turns it on.
 _LAUNCH_BARRIER = "xla_tpu_use_enhanced_launch_barrier"
-# Otherwise the ranks' handshake can hang. Releases before 0.0.48 do not know this flag.
+# It turns authentication off, so only the user may set it.
 _PLAIN_GRPC = "slicebuilder_use_insecure_grpc"
 # It lists the flags that libtpu need not know.
 _MAY_BE_UNKNOWN = "undefok"
 
 
 def for_a_job() -> str:
-    """The user's flags and ours. Their own choice of gRPC credentials stands."""
-    flags = _all_but(_LAUNCH_BARRIER, _MAY_BE_UNKNOWN)
-    if not any(_sets(flag, _PLAIN_GRPC) for flag in flags):
-        flags.append(f"--{_PLAIN_GRPC}=true")
-    lists = (flag.partition("=")[2] for flag in _all_but() if _sets(flag, _MAY_BE_UNKNOWN))
-    unknown = dict.fromkeys([*(name for names in lists for name in names.split(",")), _PLAIN_GRPC])
-    return " ".join(
-        [*flags, f"--{_LAUNCH_BARRIER}=false", f"--{_MAY_BE_UNKNOWN}={','.join(unknown)}"]
+    """The user's flags and ours."""
+    return " ".join([*_all_but(_LAUNCH_BARRIER), f"--{_LAUNCH_BARRIER}=false"])
+
+
+def remedy_for_failed_handshake() -> str:
+    remedy = "Check that every rank can reach the others' TPU_PROCESS_ADDRESSES."
+    if not {f"--{_PLAIN_GRPC}", f"--{_PLAIN_GRPC}=true"}.isdisjoint(_all_but()):
+        return remedy
+    return (
+        f"{remedy} From release 0.0.48, libtpu's handshake also hangs where the hosts cannot "
+        f"authenticate each other with Google's ALTS. Adding --{_PLAIN_GRPC}=true to {VARIABLE} "
+        "gets past that, but then the connections that set up the slice are neither authenticated "
+        "nor encrypted: anyone who can reach a rank's TPU_PROCESS_PORT could read or disturb them. "
+        "Do that only on a private network."
     )
 
 

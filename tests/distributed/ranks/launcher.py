@@ -3,6 +3,7 @@
 import datetime
 import importlib
 import json
+import socket
 import sys
 import tempfile
 import traceback
@@ -18,12 +19,13 @@ ROOT = Path(__file__).parents[3]
 MODES = ("debug", "strict", "fused")
 
 
-def start_ranks(size, code, folder, backend="tpu_dist", timeout=120):
+def start_ranks(size, code, folder, backend="tpu_dist", timeout=120, is_store_served=False):
     """`code` sees `rank`, `size` and `folder`, with the process group in place."""
+    rest = size, str(folder), backend, timeout, is_store_served
     return [
         start_python(
             f"from tests.distributed.ranks.launcher import *\n"
-            f"rank, size, folder = join({rank}, {size}, {str(folder)!r}, {backend!r}, {timeout})\n"
+            f"rank, size, folder = join({rank}, *{rest})\n"
             f"exec(__import__('textwrap').dedent({code!r}))",
             cwd=ROOT,
             OMP_NUM_THREADS=1,
@@ -33,14 +35,28 @@ def start_ranks(size, code, folder, backend="tpu_dist", timeout=120):
     ]
 
 
-def join(rank, size, folder, backend, timeout):
+def join(rank, size, folder, backend, timeout, is_store_served):
     import torchtpu  # noqa: F401
 
     warnings.filterwarnings("ignore", "The tpu device is not running|barrier")
     store = dist.FileStore(f"{folder}/store", size)
+    if is_store_served:
+        store = served_by_rank_0(store, rank)
     timeout = datetime.timedelta(seconds=timeout)
     dist.init_process_group(backend, timeout=timeout, world_size=size, rank=rank, store=store)
     return rank, size, Path(folder)
+
+
+def served_by_rank_0(files, rank):
+    """As with `env://`, but on loopback."""
+    if rank:
+        return dist.TCPStore("127.0.0.1", int(files.get("port")))
+    server = socket.create_server(("127.0.0.1", 0))
+    port = server.getsockname()[1]
+    options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": server.detach()}
+    store = dist.TCPStore("127.0.0.1", port, **options)
+    files.set("port", str(port))
+    return store
 
 
 def outputs_of(ranks, timeout=900):
