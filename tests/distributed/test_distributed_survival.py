@@ -43,6 +43,29 @@ def test_survivors_are_told_and_save(tmp_path, size, victim, mode, steps_before_
 
 
 @slow
+def test_a_captured_step_leaves_the_survivor_its_weights(tmp_path):
+    code = """
+        model, optimizer = wrapped("ddp")
+        x = torch.randn(4, WIDTH).to("tpu")
+
+        @torch.tpu.capture
+        def step():
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+
+        for _ in range(8): step()
+        before = [weight.detach().cpu() for weight in model.parameters()]
+        dist.barrier()
+        if rank == 0: die()
+        with pytest.raises(dist.DistBackendError, match="rank 0 has ended"):
+            step(), torch.tpu.synchronize()
+        assert_same([*model.parameters()], before)
+    """
+    run(2, code, tmp_path, 0)
+
+
+@slow
 def test_a_survivor_is_freed_although_its_other_peers_are_busy(tmp_path):
     """Rank 1 waits for rank 0, which never comes, with more launches than XLA will queue."""
     code = """
@@ -69,7 +92,8 @@ def test_each_kind_of_wait_ends_when_rank_0_dies(tmp_path):
         marked(x), dist.barrier()
         if rank == 0:
             if not os.fork():
-                os.close(1), os.close(2), wait_for_files([folder / "told"]), os._exit(0)
+                signal.alarm(120), os.close(1), os.close(2)
+                wait_for_files([folder / "told"]), os._exit(0)
             die()
         if rank == 2:
             wait_for_files([folder / "told"]), sys.exit()
