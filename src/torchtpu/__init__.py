@@ -1,5 +1,6 @@
 """A native PyTorch backend for TPUs. Importing it registers the `"tpu"` device and `torch.tpu`."""
 
+import importlib as _importlib
 import sys as _sys
 
 import torch as _torch  # First, because it may import us through its entry point.
@@ -24,3 +25,6 @@ if _torchtpu_early.registers_on_import:
     for _name in ("compiler", "distributed", "ops", "optimizers", "profiler"):
         _sys.modules[f"torch.tpu.{_name}"] = getattr(vars(_torch)["tpu"], _name)
     _watch_imports()
+    # JAX and Dynamo need these, which cannot be imported once the main thread has ended.
+    for _name in ("thread", "process"):
+        _importlib.import_module(f"concurrent.futures.{_name}")

@@ -1,4 +1,4 @@
-"""Random programs of views, writes and gradients, run in each mode against the CPU."""
+"""Random programs of views, writes and gradients, and loops with a bad index, against the CPU."""
 
 from sweeps.fuzz.running import cases
 

@@ -8,10 +8,11 @@ import torch
 
 from sweeps.cases import Case, NotApplicable
 from sweeps.compare import TOLERANCES
+from sweeps.fuzz import late_errors
 from sweeps.fuzz.programs import generate
 from sweeps.padded import poisoned
 
-PROGRAMS = 2000
+PROGRAMS, LOOPS = 2000, 200
 # A sequence is fused once it has come round twice.
 _FUSED_RUNS = 3
 
@@ -19,6 +20,12 @@ _FUSED_RUNS = 3
 def cases(count=PROGRAMS):
     for seed in range(count):
         yield Case("fuzz", str(seed), "fuzz", functools.partial(_trials, seed))
+    for seed in range(LOOPS):
+        yield Case("fuzz", f"late-{seed}", "fuzz", functools.partial(_late_trials, seed))
+
+
+def _late_trials(seed):
+    yield lambda: late_errors.check(late_errors.generate(seed))
 
 
 def _trials(seed):

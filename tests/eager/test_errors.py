@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import assert_same, warm_up
+from tests.helpers import assert_same, bounds, warm_up
+from torchtpu.eager import startup, tiers
 from torchtpu.runtime import compiler
 
 UNSEEN_LENGTHS = itertools.count(7001)
@@ -191,6 +192,30 @@ def test_an_in_place_op_that_fails_leaves_its_target_as_it_was(name, while_compi
             unseen.mul_(5)
             torch.tpu.synchronize()
     assert unseen.add_(1)[0].item() == 2
+
+
+def test_an_error_in_choosing_a_fused_program_is_raised_and_loses_nothing(fused, unseen):
+    def choose(segment):
+        if len(segment.calls) > 1:
+            raise TimeoutError("no choice was made")
+        return tiers.choose_executable(segment)
+
+    with startup.replaced_hooks(choose_executable=choose):
+        result = unseen.add_(1) * 3
+        with pytest.raises(RuntimeError, match="no choice was made"):
+            result.cpu()
+        assert (unseen.cpu()[0], result.cpu()[0]) == (2, 6)
+
+
+def test_padding_goes_on_after_an_optimizer_has_raised():
+    class Failing(torch.optim.Optimizer):
+        def step(self):
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        Failing([torch.nn.Parameter(torch.ones(1).to("tpu"))], {}).step()
+    with torch.tpu.set_dynamic_shapes("always"):
+        assert bounds(torch.randn(3, 21, 41, device="tpu")) == [4, 32, 0]
 
 
 def test_a_fused_program_that_fails_to_compile_runs_op_by_op(fused, while_compiling, unseen):

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from sweeps.fuzz import programs, running
+from sweeps.fuzz import late_errors, programs, running
 from torchtpu.compile import strides
 from torchtpu.ops.kit import table
 
@@ -15,6 +15,11 @@ def test_a_random_program_agrees_with_the_cpu(seed):
     program = programs.generate(seed)
     assert len(program.lines) > 3
     running.check(program)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_loop_with_a_bad_index_ends_as_on_the_cpu(seed):
+    late_errors.check(late_errors.generate(seed))
 
 
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch):

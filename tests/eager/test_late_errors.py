@@ -58,16 +58,16 @@ def test_an_error_of_a_backward_pass_goes_to_its_caller(deferring, other_thread,
         x.register_hook(lambda gradient: gradient[[99] * 10])
         (x * 2).sum().backward()
 
-    other_thread(backward)
-    torch.tpu.synchronize()
     with pytest.raises(IndexError):
-        other_thread(torch.tpu.synchronize)
+        other_thread(backward)
+    torch.tpu.synchronize()
+    other_thread(torch.tpu.synchronize)
 
 
 def test_all_that_follows_from_a_bad_index_is_unreadable(deferring, table):
     def step(row):
-        total = torch.zeros(3, device="tpu")
         bad, good = (table[torch.tensor([index]).to("tpu")] for index in (row, 1))
+        total = torch.zeros(3, device="tpu")
         total[:2] += bad[0].isnan()
         return [bad.argmax(), (bad * 2).long().sum(), total.clone()], good.sum()
 
@@ -79,6 +79,24 @@ def test_all_that_follows_from_a_bad_index_is_unreadable(deferring, table):
         with pytest.raises(IndexError):
             tensor.cpu()
     assert fine.item() == 5
+
+
+def test_threads_that_share_the_tape_keep_their_own_writes(fused, other_thread, table):
+    ours, theirs = (torch.zeros(2).to("tpu") for _ in range(2))
+
+    def look_up_and_count(row, count):
+        count += table[[row]].shape[0]
+
+    def both(row):
+        other_thread(lambda: look_up_and_count(row, theirs))
+        look_up_and_count(1, ours)
+        torch.tpu.synchronize()
+
+    warm_up(lambda: (both(1), other_thread(torch.tpu.synchronize)))
+    both(99)
+    with pytest.raises(IndexError):
+        other_thread(torch.tpu.synchronize)
+    assert (ours[0].item(), theirs[0].item()) == (5, 4)
 
 
 def test_a_bad_index_is_remembered_through_many_launches(table):

@@ -1,5 +1,6 @@
 """Copies that do not wait for the device, and never show stale numbers."""
 
+import concurrent.futures
 import copy
 import gc
 import io
@@ -57,6 +58,10 @@ READERS = {
     "deepcopy": copy.deepcopy,
     "torch.save": saved,
     "safetensors": lambda x: safetensors.torch.load(safetensors.torch.save({"x": x}))["x"],
+    "storage": lambda x: (
+        torch.tensor(x.untyped_storage().tolist(), dtype=torch.uint8).view(X.dtype).view(X.shape)
+    ),
+    "set_": lambda x: torch.empty(0).set_(x.untyped_storage()).view(X.shape) + 0,
     "dlpack": lambda x: torch.tensor(np.from_dlpack(x)),
 }
 
@@ -102,6 +107,41 @@ def test_a_bad_index_is_raised_where_the_copy_is_used(slow_device):
     host = later(X.to("tpu")[torch.tensor([20]).to("tpu")])
     with pytest.raises(IndexError):
         host.sum()
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_copy_that_failed_is_never_readable(reader, slow_device):
+    host = later(X.to("tpu")[torch.arange(1, 21).to("tpu")])
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert isinstance(pool.submit(READERS[reader], host).exception(), IndexError)
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            READERS[reader](host)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda host: host.copy_(X),
+        lambda host: host.zero_().add_(X),
+        lambda host: host.copy_(X.to("tpu") + 0),
+        lambda host: host.copy_(X.to("tpu") + 0, non_blocking=True),
+    ],
+)
+def test_the_target_of_a_failed_copy_can_be_used_again(write, slow_device):
+    host = later(X.to("tpu")[torch.arange(1, 21).to("tpu")])
+    with pytest.raises(IndexError):
+        torch.tpu.synchronize()
+    assert torch.equal(write(host), X)
+
+
+def test_a_failed_copy_into_one_row_leaves_the_others(slow_device):
+    x, host = X.to("tpu"), torch.zeros(2, 30).pin_memory()
+    for row, index in enumerate((1, 99)):
+        host[row].copy_(x[torch.tensor([index]).to("tpu")][0], non_blocking=True)
+    with pytest.raises(IndexError):
+        host.sum()
+    assert_same(host, torch.stack([X[1], X[1] * 0]))
 
 
 def test_a_padded_view_arrives_and_its_buffer_is_freed_with_no_use_of_the_copy(mode):

@@ -1,7 +1,6 @@
 """`torch.accelerator.Graph` on `tpu`: `protocol.Graph`."""
 
 import contextlib
-import gc
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpu.capture.optimizers import settings_of
-from torchtpu.eager import optimizer_steps, startup
+from torchtpu.eager import host_state, optimizer_steps, startup
 from torchtpu.native import core
 from torchtpu.native.protocol import Replay
 
@@ -80,11 +79,8 @@ class Graph:
     def _before_optimizer(self, optimizer: Optimizer) -> None:
         _require_capturable(optimizer)
         self._settings[optimizer] = settings_of(optimizer)
-        if any("initial_lr" in group for group in optimizer.param_groups):
-            # An optimizer does not know its schedulers.
-            found = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
-            ours = (each for each in found if getattr(each, "optimizer", None) is optimizer)
-            self._epochs = {each: each.last_epoch for each in ours} | self._epochs
+        schedulers = host_state.find_schedulers(optimizer)
+        self._epochs = {each: each.last_epoch for each in schedulers} | self._epochs
 
 
 def _require_capturable(optimizer: Optimizer) -> None:

@@ -4,7 +4,7 @@ import itertools
 import operator
 import random
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -192,6 +192,18 @@ class Guards:
     def carried(self) -> list[Any]:
         gradients = [_inner(each.leaf.grad) for each in self._wrapped if each.was_defined]
         return [container[key] for container, key, *_ in self._slots] + gradients
+
+    def saved(self, carried: Sequence[torch.Tensor]) -> Callable[[], None]:
+        """Gives a function that puts these in the places of the tensors that the step replaces."""
+        pairs = [*zip(self._slots, carried, strict=False)]
+
+        def put_back() -> None:
+            for (container, key, *_), tensor in pairs:
+                container[key] = tensor
+            for each in self._wrapped:
+                each.leaf.grad = None
+
+        return put_back
 
     def put_back(self, tensors: Sequence[torch.Tensor]) -> None:
         remaining = iter(tensors)

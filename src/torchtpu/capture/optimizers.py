@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.overrides import TorchFunctionMode
 
 from torchtpu.capture.host_program import Compiled, HostProgram, Traced, plain
-from torchtpu.eager import optimizer_steps
+from torchtpu.eager import host_state, optimizer_steps
 from torchtpu.native import core
 from torchtpu.ops.kit.trees import leaves, tensors_in
 
@@ -53,6 +53,14 @@ class _DeviceCall(NamedTuple):
     constants: Sequence[float]
 
 
+class Stepped(NamedTuple):
+    optimizer: Optimizer
+    # How many of the capture's checks come before its step.
+    checks: int
+    # Its own among the tracer's counters.
+    counters: range
+
+
 class HostWork:
     """What the host does in each replay."""
 
@@ -61,13 +69,29 @@ class HostWork:
         self._views = [counter.detach().numpy() for counter in tracer.counters]
         self._settings = tracer.settings
         self.scheduler_steps = tracer.scheduler_steps
+        self.stepped = tracer.stepped
+        self._counts_before: list[Any] = []
+
+    def saved(self, stepped: Stepped) -> Callable[[], None]:
+        """Gives a function that takes back this optimizer's part of the last `advance`."""
+        counts, put_back_settings = (
+            self._counts_before,
+            host_state.saved_settings(stepped.optimizer),
+        )
+
+        def put_back() -> None:
+            put_back_settings()
+            for position in stepped.counters:
+                self._views[position].fill(counts[position])
+
+        return put_back
 
     def settings(self) -> list[Any]:
         return [_value_of(group.get(name)) for group, name in self._settings]
 
     def advance(self, is_trial: bool = False) -> list[tuple[int, float]] | None:
         """The step's numbers by site. If they cannot be worked out, nothing changes."""
-        before = list(map(np.ndarray.item, self._views))
+        before = self._counts_before = list(map(np.ndarray.item, self._views))
         try:
             numbers = self._program()
         except (ArithmeticError, LookupError, TypeError):
@@ -88,6 +112,9 @@ class Tracer(TorchFunctionMode):
         self.settings: list[tuple[dict[str, Any], str]] = []
         self.counters: list[torch.Tensor] = []
         self.scheduler_steps: list[Callable[[], None]] = []
+        self.stepped: list[Stepped] = []
+        # For each of those, what puts the host's state back as it was before its step.
+        self.undos: list[Callable[[], None]] = []
         self.obstacle: str | None = None
         # As `HostWork.settings` would have given them before the step.
         self.first_settings: list[Any] = []
@@ -171,6 +198,8 @@ class Tracer(TorchFunctionMode):
         if self._depth > 1:  # A subclass or a wrapper calls the step within.
             return
         self._expect_settings(optimizer)
+        self.undos.append(host_state.saved(optimizer))
+        first_counter = len(self.counters)
         values = (value for state in optimizer.state.values() for value in state.values())
         self.counters += filter(_is_host_scalar, values)
         for group in optimizer.param_groups:
@@ -183,6 +212,8 @@ class Tracer(TorchFunctionMode):
                     continue
                 self.settings.append((group, name))
                 self.first_settings.append(_value_of(value))
+        counters = range(first_counter, len(self.counters))
+        self.stepped.append(Stepped(optimizer, core().captured_so_far()[3], counters))
         self._in_step.enter_context(self)
 
     def _after_step(self, _: Optimizer) -> None:

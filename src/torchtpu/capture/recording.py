@@ -19,6 +19,8 @@ from torchtpu.capture.tallies import Tallies
 from torchtpu.native import core
 
 Numbers = list[tuple[int, float]]
+# What takes back a change on the host, with how many of the step's checks came before that change.
+Undos = list[tuple[int, Callable[[], None]]]
 
 
 @dataclasses.dataclass
@@ -61,15 +63,20 @@ class Recording:
         except BaseException:
             # The Python so far has had its effects, and the tensors must keep in step with it.
             self._replay = core().end_capture(arguments.tensors, [], [])
-            self._run_first(arguments)
+            self._run_first(arguments, [])
             raise
+        self._check_count = core().captured_so_far()[3]
+        undos = [
+            (each.checks, undo) for each, undo in zip(tracer.stepped, tracer.undos, strict=True)
+        ]
+        undos.append((self._check_count, self._guards.saved(self._guards.old)))
         del before, found  # What the step has let go of must not become an output.
         guards = self._guards
         self._replay = core().end_capture(
             arguments.tensors + guards.old, self._results + guards.new, guards.leaves
         )
         self._finish(tracer, has_changed_arguments)
-        self._run_first(arguments)
+        self._run_first(arguments, undos)
         return result
 
     def _take_apart(self, result: Any, arguments: Arguments) -> Any:
@@ -123,12 +130,26 @@ class Recording:
         self._guards.let_go()
         self._results = []
 
-    def _run_first(self, arguments: Arguments) -> None:
+    def _run_first(self, arguments: Arguments, undos: Undos) -> None:
         self._written = set(self._replay.written_given())
         self._replay.append([], [], True)
+        self._undo_on_failure(undos)
         self._replay.let_go()
+        undos.clear()  # What has been replaced makes room for the results.
         core().launch_due()
         arguments.write_back(self._written)
+
+    def _undo_on_failure(self, undos: Undos) -> None:
+        """The program leaves out the writes that follow a failed check, and the host must too."""
+        has_checks, undos = bool(undos and self._check_count), undos.copy()
+
+        def undo(failed_check: int) -> None:
+            for checks_before, put_back in reversed(undos):
+                if failed_check < checks_before or not has_checks:
+                    put_back()
+
+        if undos:
+            core().undo_on_failure(undo)
 
     def fit(self, arguments: Arguments) -> list[torch.Tensor] | str:
         """The tensors to replay it on, or else the name of what has changed."""
@@ -176,12 +197,19 @@ class Recording:
 
     def replay(self, arguments: Arguments, given: list[torch.Tensor], numbers: Numbers) -> Any:
         tensors = self._replay.append(given, numbers, False)
+        undos = [(each.checks, self._host.saved(each)) for each in self._host.stepped]
+        if carried := given[len(arguments.tensors) :]:
+            undos.append((self._check_count, self._guards.saved(carried)))
+        self._undo_on_failure(undos)
+        del carried, undos
         self._guards.put_back(tensors[len(self._positions) :])
         given.clear()  # What has been replaced makes room for the results.
         core().launch_due()
         arguments.write_back(self._written)
         for step in self._host.scheduler_steps:
             step()
+        if self._host.stepped:  # The device has this replay to work on meanwhile.
+            core().await_checks_but(1)
         leaves = self._leaves.copy()
         for at, tensor in zip(self._positions, tensors, strict=False):
             leaves[at] = tensor

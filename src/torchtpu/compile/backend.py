@@ -6,7 +6,10 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_leaves
+
+from torchtpu.native import core
 
 # For changes to each ATen graph that belong to a package above this one.
 passes: list[Callable[[fx.GraphModule], None]] = []
@@ -30,6 +33,7 @@ def compile_graph(
         return torch._inductor.compile(graph, list(example_inputs), settings)
     return aot_autograd(
         fw_compiler=_compile_aten_graph,
+        bw_compiler=_compile_aten_graph if _has_own_gradients(graph) else _compile_formulas,
         decompositions=_varlen_decompositions(),
         partition_fn=redraws.split,
         keep_inference_input_mutations=True,  # So that a KV cache is written in place.
@@ -47,6 +51,31 @@ def uses_tpu(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> bool:
     values = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
     leaves = tree_leaves([*example_inputs, *values])
     return any(isinstance(leaf, torch.Tensor) and leaf.device.type == "tpu" for leaf in leaves)
+
+
+def _has_own_gradients(graph: fx.GraphModule) -> bool:
+    """Whether its backward pass may hold a user's code, and not only PyTorch's formulas."""
+    parts = (part for part in graph.modules() if isinstance(part, fx.GraphModule))
+    targets = {node.target for part in parts for node in part.graph.nodes}
+    if any(getattr(each, "__name__", "") == "autograd_function_apply" for each in targets):
+        return True
+    ops = (each for each in targets if isinstance(each, OpOverload | OpOverloadPacket))
+    return any(not str(op).startswith(("aten.", "prims.")) for op in ops)
+
+
+def _compile_formulas(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
+    """They use only indices that the forward pass has checked, so nothing need wait for them."""
+    compiled = _compile_aten_graph(graph, example_inputs)
+
+    def run(inputs: list[Any]) -> Any:
+        did = core().exchange_repeats_checks(True)
+        try:
+            return compiled(inputs)
+        finally:
+            core().exchange_repeats_checks(did)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
 
 
 def _compile_aten_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:

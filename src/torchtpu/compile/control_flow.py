@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_t
 from torchtpu import device
 from torchtpu.compile import numbers, scopes
 from torchtpu.device.random import at_offset
-from torchtpu.graph.interpreter import Interpreter, NeedsValues
+from torchtpu.graph.interpreter import Interpreter, NeedsValues, storage_of
 from torchtpu.native import core
 from torchtpu.ops.kit import context
 from torchtpu.ops.kit.trees import leaves
@@ -33,11 +34,25 @@ class _Evaluator(fx.Interpreter):
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False
+        self._checks_before: dict[fx.Node, int] = {}
 
     def run_node(self, node: fx.Node) -> Any:
         names = scopes.of(node)
         with jax.named_scope("/".join(names)) if names else contextlib.nullcontext():
-            return super().run_node(node)
+            result = super().run_node(node)
+        if interpreter := _tracing():
+            self._place_write(interpreter.effects, node, result)
+        return result
+
+    def _place_write(self, effects: context.Effects, node: fx.Node, result: Any) -> None:
+        """A graph writes its inputs last, but the user's code did where the values are made."""
+        if node.target is torch.ops.aten.copy_.default:
+            made_after = self._checks_before.get(node.all_input_nodes[-1], len(effects.checks))
+            effects.checks_before_writes[storage_of(result)] = made_after
+        elif node.target is operator.getitem or getattr(node.target, "is_view", False):
+            self._checks_before[node] = self._checks_before[node.all_input_nodes[0]]
+        else:
+            self._checks_before[node] = len(effects.checks)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         interpreter = _tracing()

@@ -41,7 +41,7 @@ class Comparison(Launch):
 
     @functools.cached_property
     def _headers(self) -> list[Header]:
-        return [*map(Header.unpack, np.asarray(self._packed))]
+        return [*map(Header.unpack, np.asarray(self._packed)[:, :-1].copy())]
 
     @functools.cached_property
     def _disagreement(self) -> Exception | None:
@@ -56,9 +56,11 @@ class Collective(Comparison):
     """A second program moves the data only if the headers agree, so the host need not wait."""
 
     program: NamedExecutable
+    is_fine: jax.Array | None
 
     def execute(self, buffer: jax.Array) -> jax.Array:
-        self._packed, done, result = self._lockstep.launch(self._description, self.program, buffer)
+        launched = self._lockstep.launch(self._description, self.program, buffer, self.is_fine)
+        self._packed, self.is_fine, done, result = launched
         self.follow(done)
         return result
 
@@ -72,7 +74,10 @@ class Collective(Comparison):
         """The launcher asks this at the next host read."""
         if (error := self._wait() or self._lost_peer()) or np.asarray(self._done):
             return error
+        flags = zip(self._ranks, np.asarray(self._packed)[:, -1], strict=True)
+        who = " and ".join(f"rank {rank}" for rank, is_fine in flags if not is_fine) or "a rank"
         return self._disagreement or self._error(
-            "moved no data, since a rank made it before learning of an earlier disagreement. "
-            "Make it again"
+            f"moved no data, since {who} made it before learning of an earlier disagreement or "
+            "error, such as an index out of range. The writes after it were left out on every "
+            "rank, so repeat or skip the step"
         )

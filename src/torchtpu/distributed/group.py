@@ -53,7 +53,7 @@ def create_backend(options: Any) -> Any:
         joined = job.announce(*place, options.timeout)
         device.init()
         watchdog.start(joined)
-        core().isolate_optimizer_steps()  # Replicas stay identical only if all round alike.
+        core().note_job()
         eager_channel_for(ranks, options.timeout.total_seconds())
     group = Group(options.group_id, ranks, options.group_rank, options.timeout.total_seconds())
     return core().make_backend(group)

@@ -12,6 +12,7 @@ from torchtpu.distributed import nodes, teams
 from torchtpu.distributed.launches import Ranks
 from torchtpu.distributed.pieces import Pieces
 from torchtpu.graph.executable import Executable
+from torchtpu.graph.guarding import Share
 from torchtpu.graph.program import Interface, Program
 from torchtpu.native import core
 from torchtpu.runtime import client, compiler, disk_cache, jax_internals, replicas, user_options
@@ -124,17 +125,17 @@ class _Forms:
         disk_cache.store_plan(self._key, str(name).encode())
         return name
 
-    def _function(self) -> Callable[..., list[jax.Array]]:
+    def _function(self, share: Share) -> Callable[..., list[jax.Array]]:
         """Its last result tells when it is done, as the others may be donated before that."""
-        for step in self._program.steps:
-            step.traced()
-        function = self._program.function(self._interface.outputs)
+        self._program.trace_steps()
+        function = self._program.function(self._interface.outputs, share=share)
         return functools.wraps(function)(lambda *given: [*function(*given), jnp.ones((), bool)])
 
     def _lower(self, device: Any) -> compiler.Lowered:
         arguments = self._program.argument_types()
+        function = self._function(nodes.once_for_each_verdict(self.team.channel.ranks))
         with nodes.laid_out(self.team.layout):
-            return compiler.lower(self._function(), arguments, self._interface.donated, device)
+            return compiler.lower(function, arguments, self._interface.donated, device)
 
     def compile(self, form: int) -> None:
         if form == _HAS_WHOLE and form not in self.compiled:
@@ -142,6 +143,7 @@ class _Forms:
             whole = replicas.executable(self.name, self._lowered, devices, self._options)
             self.compiled[form] = lambda given: jax_internals.launch_in_order(whole, given)
         elif form not in self.compiled:
-            described = self._function(), self._program.argument_types(), self._interface.donated
+            function = self._function(nodes.all_fine)  # Their checks may differ too.
+            described = function, self._program.argument_types(), self._interface.donated
             self.compiled[form] = Pieces(self._key, *described, self._timeout)
         self._lowered.cache_clear()

@@ -46,21 +46,26 @@ class Lockstep:
         self._launches: collections.Counter[int] = collections.Counter()
         self._missed: collections.Counter[int] = collections.Counter()
 
-    def compare(self, header: Header) -> list[jax.Array]:
-        """Whether every rank's header is the same, and all of them."""
-        return jax_internals.launch_in_order(self._agreement, [header.upload()])
+    def compare(self, header: Header, is_fine: jax.Array | None = None) -> list[jax.Array]:
+        """Whether every rank is fine and has the same header, and all of them."""
+        flag = transfers.true() if is_fine is None else is_fine
+        return jax_internals.launch_in_order(self._agreement, [header.upload(), flag])
 
     def launch(
-        self, description: str, program: NamedExecutable, buffer: jax.Array
+        self,
+        description: str,
+        program: NamedExecutable,
+        buffer: jax.Array,
+        is_fine: jax.Array | None,
     ) -> list[jax.Array]:
-        """Every rank's header, whether they are all the same, and the result."""
+        """Every rank's header, whether the data is to move, whether it has, and the result."""
         for _ in range(self._missed.pop(program.name, 0)):
             skips = transfers.upload(memoryview(b"\0"), torch.bool, [])
             unchanged = self._run(program, skips, buffer)[1]
             buffer = unchanged if buffer.is_deleted() else buffer
         header = Header(description, program.name, self._launches[program.name])
-        agreed, headers = self.compare(header)
-        return [headers, *self._run(program, agreed, buffer)]
+        agreed, headers = self.compare(header, is_fine)
+        return [headers, agreed, *self._run(program, agreed, buffer)]
 
     def reconcile(self, own: Header, headers: Sequence[Header]) -> None:
         """Call it once for each disagreement."""

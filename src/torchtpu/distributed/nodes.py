@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
@@ -13,6 +15,7 @@ from jax.interpreters import mlir
 from torchtpu.distributed.exchanges import Groups, one_group
 from torchtpu.distributed.launches import Ranks
 from torchtpu.distributed.payloads import Payload
+from torchtpu.graph.guarding import Share
 from torchtpu.native.own_ops import define_op
 from torchtpu.ops.kit import context
 from torchtpu.ops.kit.table import lowering
@@ -47,6 +50,26 @@ def _collective(
     payload = Payload(kind, chosen, x.dtype, x.shape, (*result_shape,))
     context.effects().collectives.append((str(payload), (*ranks,)))
     return PRIMITIVE.bind(x, payload=payload, ranks=(*ranks,))
+
+
+def all_fine(ranks: Ranks, is_fine: Array) -> Array:
+    """Whether every one of these ranks is."""
+    payload = Payload("all_reduce", "SUM", np.dtype(np.int32), (), ())
+    count = PRIMITIVE.bind(is_fine.astype(np.int32), payload=payload, ranks=ranks)
+    return jnp.equal(count, len(ranks))
+
+
+def once_for_each_verdict(team: Ranks) -> Share:
+    """For ranks that run the same code, and so agree on where a flag may have changed."""
+    latest: Array | None = None
+
+    def share(_: Ranks, is_fine: Array) -> Array:
+        nonlocal latest
+        if is_fine is not latest:
+            latest = all_fine(team, is_fine)
+        return latest
+
+    return share
 
 
 def _lower(lowering_context: Any, x: Any, *, payload: Payload, ranks: Ranks) -> Any:

@@ -34,13 +34,15 @@ class Function(NamedTuple):
 
 
 def agreement(count: int) -> Function:
-    """From this rank's header to whether all ranks have the same one, and all of them."""
+    """From this rank's header, and whether its checks have passed, to whether all ranks have the
+    same header and are fine. Then come all the headers, each followed by its rank's flag."""
 
-    def agree(header: Array) -> tuple[Array, Array]:
-        headers = exchanges.stacked(header, exchanges.one_group(count))
-        return (headers == header).all(), headers
+    def agree(header: Array, is_fine: Array) -> tuple[Array, Array]:
+        own = jnp.append(header, is_fine.astype(np.uint32))
+        headers = exchanges.stacked(own, exchanges.one_group(count))
+        return (headers == own).all() & is_fine, headers
 
-    return Function(agree, [jax.ShapeDtypeStruct((HEADER_BYTES // 4,), np.uint32)])
+    return Function(agree, [jax.ShapeDtypeStruct((HEADER_BYTES // 4,), np.uint32), _FLAG])
 
 
 def guarded(payload: Payload, count: int, donates: bool = False) -> Function:

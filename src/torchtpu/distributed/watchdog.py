@@ -9,8 +9,6 @@ import threading
 import time
 from typing import Any
 
-import torch.distributed as dist
-
 from torchtpu.native import core
 from torchtpu.runtime import jax_internals
 from torchtpu.runtime.job import Job
@@ -83,11 +81,8 @@ def _leave(job: Job) -> None:
     if core().is_in_bad_fork():
         return
     jax_internals.never_destroy(job.devices[0].client)  # That would wait for a stuck collective.
-    is_orderly = is_healthy()
     try:
-        if is_orderly:
-            core().synchronize()
-    except dist.DistBackendError as error:
-        _end(error)
+        if is_healthy():
+            core().drain()
     finally:
-        job.leave(is_orderly)
+        job.leave(is_healthy())

@@ -2,10 +2,10 @@
 
 import functools
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 from torchtpu.eager import waiting_line
@@ -23,13 +23,21 @@ _exit_deadline = math.inf
 
 
 @functools.cache
-def _pool(is_awaited: bool) -> ThreadPoolExecutor:
+def _pool(is_awaited: bool) -> queue.SimpleQueue[Callable[[], None]]:
     """A program that nothing waits for must not hold up one that the device needs.
 
-    A pool joins its threads at exit. A daemon thread that is compiling would abort the process.
+    A `ThreadPoolExecutor` refuses work once the main thread has ended, although others run on.
     """
+    jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+
+    def work() -> None:
+        while True:
+            jobs.get()()
+
     workers = environment.compile_workers()
-    return ThreadPoolExecutor(workers if is_awaited else max(1, workers // 2), _THREAD_NAME)
+    for _ in range(workers if is_awaited else max(1, workers // 2)):
+        threading.Thread(target=work, name=_THREAD_NAME, daemon=True).start()
+    return jobs
 
 
 class Task(Generic[T]):
@@ -43,8 +51,8 @@ class Task(Generic[T]):
         self._has_left_pool = threading.Event()
         _unfinished.add(self)
         try:
-            _pool(is_awaited).submit(self._run_in_pool)
-        except RuntimeError:  # The interpreter is shutting down.
+            _pool(is_awaited).put(self._run_in_pool)
+        except RuntimeError:  # No thread can start, since the interpreter is shutting down.
             self._leave_pool()
 
     def wait(self) -> None:
@@ -82,10 +90,10 @@ def wait() -> None:
         task.wait()
 
 
-def _start_exit_clock() -> None:
+def close() -> None:
+    """A thread that is compiling at exit would abort the process. Later, only a wait does work."""
     global _exit_deadline
     _exit_deadline = time.monotonic() + _SECONDS_AT_EXIT
-
-
-# Unlike `atexit`, this runs before the pools are joined.
-threading._register_atexit(_start_exit_clock)  # type: ignore[attr-defined]
+    for task in _unfinished.copy():
+        task._has_left_pool.wait()
+    _exit_deadline = -math.inf

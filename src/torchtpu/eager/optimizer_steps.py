@@ -11,6 +11,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from torchtpu.eager import host_state
 from torchtpu.native import core
 
 Listener = Callable[[torch.optim.Optimizer], None]
@@ -29,6 +30,7 @@ def captured(before: Listener, after: Listener = lambda _: None) -> Iterator[Non
 
 
 def watch() -> None:
+    core().watch_optimizer_steps()
     register_optimizer_step_pre_hook(_begin)
     register_optimizer_step_post_hook(_end)
 
@@ -43,6 +45,9 @@ def _begin(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return None
     if _listeners and core().is_capturing():
         _listeners[-1][0](optimizer)
+    elif core().is_spmd() and not core().is_capturing():
+        put_back = host_state.saved(optimizer)
+        core().undo_on_failure(lambda _: put_back())
     core().set_in_optimizer_step(True)
     if callable(closure := kwargs.get("closure")):
         return args, kwargs | {"closure": _outside_step(closure)}

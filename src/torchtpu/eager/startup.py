@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 
-from torchtpu.eager import fallback, host_work, optimizer_steps, planner, tiers
+from torchtpu.eager import ending, fallback, host_work, optimizer_steps, planner, tiers
 from torchtpu.graph import captured, signature, views
 from torchtpu.graph.rules import rule_for
 from torchtpu.native import core
@@ -39,6 +39,7 @@ def _start_once() -> None:
     core().set_hooks(_hooks)
     core().claim("aten", sorted(claimed_ops()))
     optimizer_steps.watch()
+    ending.watch()
 
 
 @functools.lru_cache(maxsize=4096)

@@ -79,8 +79,7 @@ class Variant:
 
     def _trace(self) -> None:
         """Here, since by the time the pool gets to it a step's graph may be gone."""
-        for step in self._program.steps:
-            step.traced()
+        self._program.trace_steps()
 
     def _obtain(self) -> Executable | None:
         try:

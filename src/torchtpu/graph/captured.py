@@ -1,17 +1,22 @@
 """Joins the steps of a capture into one step, so that a replay is one node on the tape."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
 import jax
 from jax import Array
 
+from torchtpu.graph.guarding import Health, partial_writes
 from torchtpu.graph.program import Program
 from torchtpu.graph.step import Step, Traced
 from torchtpu.graph.views import abstract, with_padding
 from torchtpu.native.protocol import BufferType, Captured, Record
 from torchtpu.runtime import client
 from torchtpu.runtime.digest import digest
+
+Call = tuple[Step, Sequence[int]]
+Calls = Sequence[Call]
 
 
 def plan(captured: Captured) -> Record:
@@ -26,6 +31,7 @@ def plan(captured: Captured) -> Record:
         name=f"captured_{len(steps)}_ops",
         digest=digest(program.digest, input_types, slots, overwritten),
         traced=functools.cache(functools.partial(_trace, program, input_types, slots)),
+        run_parts=functools.partial(_run, program, slots),
         input_types=input_types,
         output_types=[with_padding(buffer) for _, buffer, _ in captured.outputs],
         overwritten_inputs=overwritten,
@@ -33,7 +39,6 @@ def plan(captured: Captured) -> Record:
         scalars_used=[is_used for step in steps for is_used in step.scalars_used],
         checks=[check for step in steps for check in step.checks],
         draws=0,  # The replay makes the draws of the steps within.
-        guards_writes=False,
         runs_alone=True,
         host_on_tpu=next((step.host_on_tpu for step in steps if step.host_on_tpu), None),
         collectives=[call for step in steps for call in step.collectives],
@@ -53,13 +58,54 @@ def plan(captured: Captured) -> Record:
     )
 
 
+def _run(
+    program: Program,
+    slots: Sequence[int],
+    health: Health,
+    inputs: Sequence[Array],
+    scalars: Sequence[Array],
+) -> tuple[list[Array], list[Array]]:
+    if health.is_fine is not None:
+        program = Program(_with_fewer_guards(program.calls))
+    return program.evaluate(health, inputs, iter(scalars), slots)
+
+
+def _with_fewer_guards(calls: Calls) -> Calls:
+    """Of whole writes to one storage with no check between them, only the last needs a guard."""
+    guards = [
+        {at: slots[step.overwritten_inputs[at]] for at in step.guards} for step, slots in calls
+    ]
+    # By the slot that each has written: its call's guards, and its output.
+    open_writes: dict[int, tuple[dict[int, int], int]] = {}
+    first_slot = 0
+    for (step, _), own in zip(calls, guards, strict=True):
+        if step.checks and not step.repeats_checks:
+            open_writes.clear()
+        elif own and not step.writes_in_kernel:
+            for output in own.keys() - partial_writes(step).keys():
+                if own[output] in open_writes:
+                    earlier, its_output = open_writes.pop(own[output])
+                    own[output] = earlier.pop(its_output)
+                open_writes[first_slot + output] = own, output
+        first_slot += len(step.output_types)
+    return [_guarded_by(*call, own) for call, own in zip(calls, guards, strict=True)]
+
+
+def _guarded_by(step: Step, slots: Sequence[int], old_slots: dict[int, int]) -> Call:
+    slots, overwritten = [*slots], [*step.overwritten_inputs]
+    for output, slot in old_slots.items():
+        if slots[overwritten[output]] != slot:
+            overwritten[output] = len(slots)
+            slots.append(slot)
+    return dataclasses.replace(step, guards=(*old_slots,), overwritten_inputs=overwritten), slots
+
+
 def _trace(program: Program, input_types: Sequence[BufferType], slots: Sequence[int]) -> Traced:
     def run(inputs: Sequence[Array], scalars: Sequence[Array]) -> list[Array]:
-        outputs, passed = program.evaluate(inputs, iter(scalars), slots)
+        outputs, passed = program.evaluate(Health(), inputs, iter(scalars), slots)
         return outputs + passed
 
-    for step in program.steps:
-        step.traced()
+    program.trace_steps()
     scalars = [jax.ShapeDtypeStruct((), dtype) for dtype, _ in program.used_scalars]
     with client.pinned_settings():
         closed = jax.make_jaxpr(run)([abstract(buffer) for buffer in input_types], scalars)

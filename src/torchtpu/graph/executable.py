@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from torchtpu.graph.program import Interface, Program
-from torchtpu.runtime import client, jax_internals
+from torchtpu.runtime import client, jax_internals, transfers
 from torchtpu.runtime.errors import explain
 
 
@@ -43,16 +43,17 @@ class Executable:
         new_bytes = sum(client.bytes_on_device(buffer.dtype, buffer.shape) for buffer in new)
         self.working_bytes = new_bytes + temporary_bytes
 
-        checking = (step.checks for step in program.steps if step.checks)
-        self._checks = [(node, check) for node, checks in enumerate(checking) for check in checks]
+        self.all_fine = transfers.true() if program.takes_flag else None
+        checking = enumerate(step.checks for step in program.steps if step.checks)
+        self._checks = [(node, *each) for node, checks in checking for each in enumerate(checks)]
 
-    def failures(self, passed: jax.Array) -> list[tuple[int, Exception]]:
+    def failures(self, passed: jax.Array) -> list[tuple[int, int, Exception]]:
         try:
             verdicts = np.asarray(passed).tolist()
         except jax.errors.JaxRuntimeError as error:
-            return [(0, explain(error))]
+            return [(0, 0, explain(error))]
         return [
-            (node, check.error(check.message))
-            for (node, check), is_fine in zip(self._checks, verdicts, strict=True)
+            (node, position, check.error(check.message))
+            for (node, position, check), is_fine in zip(self._checks, verdicts, strict=True)
             if not is_fine
         ]

@@ -10,12 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torchtpu.graph.guarding import Health, Share
 from torchtpu.graph.step import Step
 from torchtpu.graph.views import abstract
 from torchtpu.native.protocol import Baked, BufferType
 from torchtpu.runtime.digest import digest
 
 POSITION_MARK = "#"
+_FLAG = jax.ShapeDtypeStruct((), np.bool_)
 
 
 class Interface(NamedTuple):
@@ -32,7 +34,7 @@ class Program:
     def __init__(self, calls: Sequence[tuple[Step, Sequence[int]]]) -> None:
         self.calls = calls
         self.steps = [step for step, _ in calls]
-        self.digest = digest([(step.digest, slots) for step, slots in calls])
+        self.digest = digest([(s.digest, slots, s.guards, s.repeats_checks) for s, slots in calls])
 
     @functools.cached_property
     def input_types(self) -> list[BufferType]:
@@ -66,9 +68,20 @@ class Program:
                 word += 0 if is_double else dtype.itemsize // 4
         return found
 
+    def trace_steps(self) -> None:
+        """Those from the disk cache, while the graphs that they may come from are alive."""
+        for step in self.steps:
+            for part in step.parts or [step]:
+                part.traced()
+
     @property
     def check_count(self) -> int:
         return sum(len(step.checks) for step in self.steps)
+
+    @property
+    def takes_flag(self) -> bool:
+        """Whether its last argument says if all earlier checks have passed."""
+        return any(step.checks or step.guards for step in self.steps)
 
     def interface(self, live: Sequence[int], donatable: Sequence[int]) -> Interface:
         """Pair each donatable input with the live value that ends up in its storage."""
@@ -94,14 +107,20 @@ class Program:
         return [
             *(abstract(buffer_type) for buffer_type in self.input_types),
             *(jax.ShapeDtypeStruct((count,), dtype) for count, dtype in packed if count),
+            *([_FLAG] if self.takes_flag else []),
         ]
 
     def result_types(self, outputs: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
-        checks = [jax.ShapeDtypeStruct((self.check_count,), np.bool_)] if self.check_count else []
+        verdicts = jax.ShapeDtypeStruct((self.check_count,), np.bool_)
+        checks = [verdicts, _FLAG] if self.check_count else []
         return [abstract(self.slot_types[slot]) for slot in outputs] + checks
 
     def evaluate(
-        self, inputs: Sequence[Array], scalars: Iterator[Array], outputs: Sequence[int]
+        self,
+        health: Health,
+        inputs: Sequence[Array],
+        scalars: Iterator[Array],
+        outputs: Sequence[int],
     ) -> tuple[list[Array], list[Array]]:
         """From the inputs and the used scalars to these slots, and whether each check passed."""
         values: list[Array] = []
@@ -111,19 +130,27 @@ class Program:
             return [values[slot] if slot >= 0 else inputs[-1 - slot] for slot in slots]
 
         for position, (step, slots) in enumerate(self.calls):
-            operands = *at(slots), *itertools.islice(scalars, sum(step.scalars_used))
+            given = at(slots), [*itertools.islice(scalars, sum(step.scalars_used))]
             # Many modules share a program, so a profile finds an op's scopes by its position.
             with jax.named_scope(f"{step.name}{POSITION_MARK}{position}"):
-                results, verdicts = step(*operands)
+                if step.run_parts:
+                    results, verdicts = step.run_parts(health, *given)
+                else:
+                    results, verdicts = health.run(step, *given)
             values += results
             passed += verdicts
         return at(outputs), passed
 
-    def function(self, outputs: Sequence[int], baked: Baked = ()) -> Callable[..., list[Array]]:
-        """Takes `argument_types`. After the outputs comes, if any step checks, which passed."""
+    def function(
+        self, outputs: Sequence[int], baked: Baked = (), share: Share | None = None
+    ) -> Callable[..., list[Array]]:
+        """Takes `argument_types`. If any step checks, the outputs are followed by which checks
+        passed, and by whether they and all earlier ones did."""
         constants = {position: np.uint32(word).view(np.int32) for position, word in baked}
 
         def run(*arguments: Array) -> list[Array]:
+            health = Health(arguments[-1] if self.takes_flag else None, share)
+            arguments = arguments[:-1] if self.takes_flag else arguments
             inputs, packed = arguments[: len(self.input_types)], arguments[len(self.input_types) :]
             scalars: Iterator[Any] = (
                 constants[at]
@@ -131,8 +158,8 @@ class Program:
                 else _unpack(packed, dtype, at)
                 for dtype, at in self.used_scalars
             )
-            results, passed = self.evaluate(inputs, scalars, outputs)
-            return results + ([jnp.stack(passed)] if passed else [])
+            results, passed = self.evaluate(health, inputs, scalars, outputs)
+            return results + ([jnp.stack(passed), jnp.asarray(health.is_fine)] if passed else [])
 
         run.__name__ = self.name
         return run

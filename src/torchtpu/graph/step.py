@@ -1,7 +1,7 @@
 """One node of a program: an op, its views and its writes, as a pure function of buffers."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -33,8 +33,10 @@ class Step:
     scalars_used: Sequence[bool]
     checks: Sequence[Check]
     draws: int
-    # Whether what it overwrites keeps its contents when a check fails.
-    guards_writes: bool
+    # For a graph's outputs: how many of its checks come before each write. Otherwise all do.
+    checks_before_writes: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    # A user's kernel makes its writes, so they can only be skipped as a whole.
+    writes_in_kernel: bool = False
     # A step that is a whole graph already is not fused with its neighbours.
     runs_alone: bool = False
     # Why the op would run on the host, if the platform were a TPU.
@@ -46,6 +48,28 @@ class Step:
     # The steps within, if it is a capture.
     parts: Sequence["Step"] = ()
     origins_of_parts: Sequence[Origin | None] = ()
+    # Then also what runs them in its place: from a `Health`, buffers and scalars to their results.
+    run_parts: Callable[..., tuple[list[Array], list[Array]]] | None = None
+
+    # These two are of one call, and are not in the digest.
+    # The outputs that keep their old contents once a check has failed.
+    guards: tuple[int, ...] = ()
+    # Its checks are those that a forward pass has made, so no write waits for them.
+    repeats_checks: bool = False
+
+    def guarding(self, guards: Sequence[tuple[int, int]], repeats_checks: bool = False) -> "Step":
+        """Each guard is an output and the input that it replaces, which may be an added one."""
+        input_types, overwritten = [*self.input_types], [*self.overwritten_inputs]
+        for output, position in guards:
+            overwritten[output] = position
+            input_types += [self.output_types[output]] if position == len(input_types) else []
+        return dataclasses.replace(
+            self,
+            input_types=input_types,
+            overwritten_inputs=overwritten,
+            guards=tuple(output for output, _ in guards),
+            repeats_checks=repeats_checks,
+        )
 
     def __call__(self, *operands: Array) -> tuple[list[Array], list[Array]]:
         """From buffers and used scalars to new buffers, and whether each check passed."""

@@ -23,7 +23,7 @@ from torchtpu.ops.kit.trees import leaves, map_leaves
 from torchtpu.runtime import client, jax_internals
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.dtypes import jax_dtype
-from torchtpu.runtime.errors import DeviceIndexError, NonFiniteError
+from torchtpu.runtime.errors import PEER_FAILED, NonFiniteError
 from torchtpu.runtime.platform import has_tpu_limits
 
 _START, _RANDOM_STATE = np.dtype(np.int32), [np.dtype(np.int64)] * 2
@@ -93,7 +93,8 @@ def trace(
         scalars_used=used[len(storages) :][: len(scalar_types)],
         checks=effects.checks,
         draws=effects.draws,
-        guards_writes=rule.op not in table.GRAPHS,
+        checks_before_writes=tracer.checks_before_writes,
+        writes_in_kernel=effects.writes_in_kernel,
         runs_alone=rule.op in table.GRAPHS or bool(host_on_tpu),
         host_on_tpu=host_on_tpu,
         collectives=effects.collectives,
@@ -134,6 +135,7 @@ class _Tracer:
         self.created: list[Geometry] = []
         self.returns: list[Any] = []
         self.outputs: dict[int, BufferType] = {}
+        self.checks_before_writes: dict[int, int] = {}
 
     def run(self, inputs: Sequence[Array], scalars: Sequence[Array]) -> list[Array]:
         signature, tensors = self._signature, self._signature.tensors
@@ -164,10 +166,14 @@ class _Tracer:
         produced = []
         for index, tensor in enumerate(tensors):
             if storage_of(tensor.meta) in interpreter.written:
-                produced.append(self._guarded(index, interpreter.read(tensor.meta), read[index]))
+                produced.append(interpreter.read(tensor.meta))
                 buffers[tensor.alias], self.outputs[tensor.alias] = self._buffers.write(
                     index, buffers.get(tensor.alias), starts[index], produced[-1]
                 )
+                if (
+                    count := self.effects.checks_before_writes.get(storage_of(tensor.meta))
+                ) is not None:
+                    self.checks_before_writes[[*self.outputs].index(tensor.alias)] = count
         numbers = {id(tensor.meta): index for index, tensor in enumerate(tensors)}
         positions = itertools.count()
 
@@ -185,24 +191,19 @@ class _Tracer:
                 self.outputs[index] = BufferType(geometry.dtype, buffers[index].shape)
             return TensorNumber(index)
 
-        count = len(signature.rule.variant._schema.returns)
-        for item in [] if count == 0 else [results] if count == 1 else results:
+        returned = len(signature.rule.variant._schema.returns)
+        for item in [] if returned == 0 else [results] if returned == 1 else results:
             self.returns.append(
                 map_leaves(number_of, list(item) if isinstance(item, tuple) else item)
             )
         if self._check_finite:
             self._add_finite_checks(read, produced)
+        if self.effects.collectives:  # The program puts the other ranks' verdicts here.
+            self.effects.checks.append(
+                context.Check(torch.distributed.DistBackendError, PEER_FAILED)
+            )
+            self.effects.passed.append(jnp.ones((), bool))
         return [buffers[index] for index in self.outputs] + self.effects.passed
-
-    def _guarded(self, index: int, new: Array, old: Array) -> Array:
-        """An op that fails a check leaves its target as it was. Writes by index see to that."""
-        rule, checks = self._signature.rule, self.effects.checks
-        writes_by_index = rule.lowering and not rule.is_out
-        writes_by_index = writes_by_index and all(c.error is DeviceIndexError for c in checks)
-        has_contents = not self._buffers.accesses[index].is_blank
-        if not (checks and has_contents) or writes_by_index or rule.op in table.GRAPHS:
-            return new
-        return jnp.where(jnp.stack(self.effects.passed).all(), new, old)
 
     def _add_finite_checks(self, read: Sequence[Array], produced: Sequence[Array]) -> None:
         """An infinity that was passed in, such as a mask's, is not the op's doing."""

@@ -19,6 +19,8 @@ from torchtpu.runtime import environment
 _PYTORCH = {
     "torch._dynamo": "dynamo",
     "torch._inductor.compile_fx": "aot_inductor",
+    "torch.distributed.checkpoint.filesystem": "distributed_checkpoint",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "fsdp",
     "torch.distributed.tensor": "dtensor",
     "torch.distributed.tensor._random": "dtensor_random",
     "torch.distributed.tensor.experimental._context_parallel._attention": "context_parallel",
@@ -27,6 +29,7 @@ _PYTORCH = {
     "torch.nn.attention.flex_attention": "flex_attention",
     "torch.nn.parallel.data_parallel": "data_parallel",
     "torch.nn.parallel.distributed": "ddp",
+    "torch.serialization": "serialization",
     "torch.storage": "storage",
     "torch.utils.dlpack": "dlpack",
 }

@@ -21,8 +21,8 @@ def _byteswap(storage: torch.UntypedStorage, element_size: int) -> None:
 torch.UntypedStorage._byteswap = _byteswap  # type: ignore[assignment, method-assign]
 
 
-@around(torch.Tensor, "_typed_storage")
+@around(torch.Tensor, "untyped_storage")
 def _(original: Any, tensor: torch.Tensor) -> Any:
-    """Pickling reads a storage with no op, which would have waited for a non-blocking copy."""
+    """A storage is read with no op, which would have waited for a non-blocking copy."""
     core().finish_copies_to(tensor)
     return original(tensor)

@@ -1,6 +1,6 @@
 """The functions of the C++ core, which `csrc/module.cpp` defines."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -59,16 +59,35 @@ class Core(Protocol):
     # Optimizers
     def set_in_optimizer_step(self, is_inside: bool, /) -> None: ...
     def end_optimizer_step(self) -> None: ...
-    def isolate_optimizer_steps(self) -> None:
-        """From now on a step is cut apart from all else, and so alike on every rank."""
+    def watch_optimizer_steps(self) -> None:
+        """So that one which raises is seen to end."""
+
+    # Late errors
+    def undo_on_failure(self, undo: Callable[[int], None], /) -> None:
+        """Has it called if one of this thread's checks so far turns out to have failed. It gets
+        the check's position within the last node that checks, or -1 for an earlier node."""
+    def await_checks_but(self, latest: int, /) -> None:
+        """Raises if a check has failed, but does not wait for those of the latest few nodes."""
+    def exchange_repeats_checks(self, does: bool, /) -> bool:
+        """Whether this thread's ops check only what their forward pass has checked."""
+    def raise_if_unreadable(self, storage: torch.UntypedStorage, /) -> None: ...
+
+    # The end of the process
+    def take_unreported(self) -> list[Exception]:
+        """The first error of each thread that has not been told."""
+    def fail_at_exit(self) -> None:
+        """An exit status of 0 becomes 1."""
+    def stop_other_threads(self) -> None:
+        """Each stops for good before it next enters the core. Waits for those that are in it."""
 
     # Captures
     def register_graph(self) -> None: ...
     def begin_capture(self, seeks_padding: bool, /) -> None:
         """This thread's ops, and those of its backward passes, are kept and not run."""
     def is_capturing(self) -> bool: ...
-    def captured_so_far(self) -> tuple[int, int, bool]:
-        """The counts of nodes and of scalar operands, and whether a backward pass has run."""
+    def captured_so_far(self) -> tuple[int, int, bool, int]:
+        """The counts of nodes and of scalar operands, whether a backward pass has run, and the
+        count of checks."""
     def refuse_in_capture(self, what: str, remedy: str, /) -> None: ...
     def end_capture(
         self,
@@ -97,6 +116,8 @@ class Core(Protocol):
 
     # Collectives
     def make_backend(self, group: protocol.Group, /) -> object: ...
+    def note_job(self) -> None:
+        """From now on all ranks must cut optimizer steps, and raise errors, at the same points."""
     def set_spmd(self, is_inside: bool, /) -> None:
         """Launches everything. While inside, all threads' ops become one program."""
     def is_spmd(self) -> bool: ...

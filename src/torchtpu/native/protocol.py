@@ -128,11 +128,10 @@ class Step(Digested, Protocol):
     @property
     def overwritten_inputs(self) -> Sequence[int]: ...
     @property
-    def guards_writes(self) -> bool: ...
-    @property
     def runs_alone(self) -> bool: ...
     @property
     def collectives(self) -> Sequence[object]: ...
+    def guarding(self, guards: Sequence[tuple[int, int]], repeats_checks: bool, /) -> "Step": ...
 
 
 class TensorNumber(NamedTuple):
@@ -256,7 +255,7 @@ class Profile(Protocol):
 
 
 class Segment(NamedTuple):
-    # Each node's step, as its plan gave it, and the slots of its inputs.
+    # Each node's step, with its guards, and the slots of its inputs.
     calls: Sequence[tuple[Any, Sequence[int]]]
     # The slots that outlive the segment, and the inputs that it overwrites and nothing else holds.
     live: Sequence[int]
@@ -288,7 +287,12 @@ class Results(Protocol):
 class Executable(Protocol):
     @property
     def execute(self) -> Callable[[list[Buffer]], Results]:
-        """Takes the inputs, then `words` and `doubles`. Gives the outputs, then the flags."""
+        """Takes the inputs, `words` and `doubles`, and then a flag if it has checks or guards.
+        Gives the outputs, and with checks their verdicts and a new flag."""
+
+    @property
+    def all_fine(self) -> Buffer:
+        """The flag for a thread that is in no doubt."""
 
     @property
     def handlers(self) -> Any: ...
@@ -306,8 +310,9 @@ class Executable(Protocol):
     def hot_after(self) -> int:
         """After this many launches the launcher asks again. 0 stands for never."""
 
-    def failures(self, flags: Buffer, /) -> list[tuple[int, Exception]]:
-        """Each failed check's error, with its step's position among the steps that check."""
+    def failures(self, flags: Buffer, /) -> list[tuple[int, int, Exception]]:
+        """For each failed check: its step's position among those that check, its own within that
+        step, and its error."""
 
 
 class Pending(Protocol):
@@ -340,6 +345,9 @@ class Selection(NamedTuple):
 
 
 class Collective(Protocol):
+    # The launcher puts its thread's flag here. After `execute`, it holds if every rank's did.
+    is_fine: Buffer | None
+
     def execute(self, buffer: Buffer, /) -> Buffer: ...
     def is_finished(self) -> bool: ...
     def wait(self, timeout: float, /) -> None: ...

@@ -42,6 +42,7 @@ def _lower_in_place(
     for position, index in sorted((p, i) for i, p in enumerate(positions)):
         arrays.insert(position, written[index])
     results = _lower(arrays, identity)
+    context.effects().writes_in_kernel = True
     return results[len(written) :], results[: len(written)]
 
 

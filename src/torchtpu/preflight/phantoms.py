@@ -27,7 +27,7 @@ class Phantom:
 
 
 class DryExecutable:
-    handlers = words = doubles = None
+    handlers = words = doubles = all_fine = None
     working_bytes = hot_after = 0
 
     def __init__(self, segment: Segment) -> None:

@@ -4,6 +4,11 @@ import re
 
 import torch
 
+PEER_FAILED = (
+    "Another rank met an error, such as an index out of range, so this collective's result is "
+    "void and the writes after it were left out. See that rank's error, and repeat or skip the step"
+)
+
 
 class DeviceIndexError(IndexError, RuntimeError):
     """A bad index. PyTorch raises either type for one, depending on the op."""

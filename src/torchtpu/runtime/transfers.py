@@ -1,5 +1,6 @@
 """Moves whole buffers between the host and the device."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,12 @@ def upload(data: memoryview, dtype: torch.dtype, shape: Sequence[int]) -> jax.Ar
         return jax_internals.uploader(host, client.device())()
     except jax.errors.JaxRuntimeError as error:
         raise explain(error) from None
+
+
+@functools.cache
+def true() -> jax.Array:
+    """The flag that a program gets when no check is in doubt."""
+    return upload(memoryview(b"\1"), torch.bool, [])
 
 
 class _Transfer(NamedTuple):

@@ -1,4 +1,5 @@
 // The functions that Python calls. native/core.pyi declares and describes them.
+#include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/Event.h>
 #include <torch/csrc/Exceptions.h>
@@ -13,6 +14,7 @@
 #include "launch/downloads.h"
 #include "launch/launcher.h"
 #include "profile/origins.h"
+#include "record/doubt.h"
 #include "record/recorder.h"
 
 namespace torchtpu {
@@ -28,7 +30,7 @@ struct EngineProbe : torch::autograd::Engine {
 
 void run_unclaimed(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   ensure_started();
-  py::gil_scoped_acquire gil;
+  PythonScope scope;
   call_in_python(hold(hooks().run_unclaimed), op, *stack);
 }
 
@@ -63,16 +65,26 @@ py::object exchange_precision(py::handle precision) {
 }
 
 void set_in_optimizer_step(bool is_inside) {
+  const bool is_isolated = settings.is_in_job && !settings.is_spmd;
+  // What an optimizer keeps on the host cannot be guarded, so it must not step on a bad batch.
+  if (is_inside && !settings.is_spmd && !Capture::current() && find_doubt()) settle();
+  else if (is_isolated) flush();
   in_optimizer_step = is_inside;
-  if (!settings.isolates_optimizer_steps || settings.is_spmd) return;
-  flush();
-  tape.in_isolated_step = is_inside;
+  if (is_isolated) tape.in_isolated_step = is_inside;
 }
 
 void end_optimizer_step() {
   tape.in_isolated_step = tape.has_gradients = in_optimizer_step = false;
   ++counters.iteration;
   if (!settings.is_spmd) flush_and_report();
+}
+
+// An optimizer calls no hook when its step raises, but it does close its range for the profiler.
+void watch_optimizer_steps() {
+  const auto leave = [](const at::RecordFunction& range, at::ObserverContext*) {
+    if (in_optimizer_step && std::string_view(range.name()).starts_with("Optimizer.step#")) tape.in_isolated_step = in_optimizer_step = false;
+  };
+  at::addGlobalCallback(at::RecordFunctionCallback(nullptr, leave).scopes({at::RecordScope::USER_SCOPE}));
 }
 
 void set_spmd(bool is_inside) {
@@ -82,10 +94,28 @@ void set_spmd(bool is_inside) {
     flush_and_report();
   }
   settings.is_spmd = is_inside;
+  std::lock_guard lock(tape.mutex);
+  if (is_inside) begin_doubt(storages_made);  // So that all ranks guard the same writes.
+}
+
+void undo_on_failure(py::object action) {
+  const auto undo = [held = hold(std::move(action))](int64_t position) {
+    PythonScope scope;
+    handle(held)(position);
+  };
+  std::lock_guard lock(tape.mutex);
+  add_undo(undo);
 }
 
 void finish_copies_to(const at::Tensor& tensor) {
-  if (has_downloads() && tensor.is_cpu()) wait_for_downloads_to(storage_of(tensor));
+  if (has_unfilled_targets() && tensor.is_cpu()) wait_for_downloads_to(storage_of(tensor));
+}
+
+void raise_if_unreadable(const c10::Storage& storage) {
+  std::unique_lock lock(tape.mutex);
+  const ValuePtr value = cell_of(storage).value;
+  lock.unlock();
+  if (value && value->is_lost()) buffer_of(*value);
 }
 
 double elapsed_time(py::handle start, py::handle end) {
@@ -102,10 +132,10 @@ bool exchange_in_graph(bool is_inside) {
   return was_inside;
 }
 
-std::tuple<size_t, size_t, bool> captured_so_far() {
+std::tuple<size_t, size_t, bool, size_t> captured_so_far() {
   const Capture* capture = Capture::current();
   TORCH_INTERNAL_ASSERT(capture);
-  return {capture->nodes.size(), capture->operations.numbers.size(), capture->has_backward};
+  return {capture->nodes.size(), capture->operations.numbers.size(), capture->has_backward, capture->check_count};
 }
 
 std::unique_ptr<Replay> end_capture(const std::vector<at::Tensor>& given, const std::vector<at::Tensor>& results,
@@ -162,7 +192,16 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
 
   define("set_in_optimizer_step", set_in_optimizer_step);
   define("end_optimizer_step", end_optimizer_step);
-  module.def("isolate_optimizer_steps", [] { settings.isolates_optimizer_steps = true; });
+  define("watch_optimizer_steps", watch_optimizer_steps);
+
+  module.def("undo_on_failure", undo_on_failure);
+  define("await_checks_but", await_checks_but);
+  module.def("exchange_repeats_checks", [](bool does) { return std::exchange(repeats_checks, does); });
+  define("raise_if_unreadable", raise_if_unreadable);
+
+  module.def("take_unreported", take_unreported_errors);
+  module.def("fail_at_exit", fail_at_exit);
+  module.def("stop_other_threads", stop_other_threads, py::call_guard<py::gil_scoped_release>());
 
   define("register_graph", register_graph);
   define("begin_capture", Capture::begin);
@@ -190,6 +229,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("import_buffer", import_buffer);
 
   module.def("make_backend", make_backend);
+  module.def("note_job", [] { settings.is_in_job = true; });
   define("set_spmd", set_spmd);
   module.def("is_spmd", [] { return settings.is_spmd.load(); });
   define("launch_collective", copy_by_collective);

@@ -116,7 +116,7 @@ void call_in_python(const PyRef& function, const c10::OperatorHandle& op, torch:
 }
 
 void raise_copy(const PyRef& error) {
-  py::gil_scoped_acquire gil;
+  PythonScope scope;
   PyErr_SetObject(py::type::handle_of(handle(error)).ptr(), handle(error).attr("args").ptr());
   throw py::error_already_set();
 }

@@ -8,6 +8,7 @@
 
 #include <memory>
 
+#include "ending.h"
 #include "protocol.h"
 
 namespace torchtpu {
@@ -34,6 +35,7 @@ class PythonScope {
   ~PythonScope();
 
  private:
+  Visit visit_;
   py::gil_scoped_acquire gil_;
   py::object frame_evaluator_;
 };

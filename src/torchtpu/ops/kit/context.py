@@ -43,6 +43,9 @@ class Effects:
     draws: int = 0
     checks: list[Check] = dataclasses.field(default_factory=list)
     passed: list[Array] = dataclasses.field(default_factory=list)
+    # In a graph, by the storage of each input that it writes: how many checks came before.
+    checks_before_writes: dict[int, int] = dataclasses.field(default_factory=dict)
+    writes_in_kernel: bool = False
     collectives: list[tuple[str, tuple[int, ...]]] = dataclasses.field(default_factory=list)
     number_checks: list[NumberCheck] = dataclasses.field(default_factory=list)
     # Where the arrays are padded: each argument's dimensions, by its meta tensor's id, and those

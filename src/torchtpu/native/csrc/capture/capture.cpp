@@ -47,6 +47,7 @@ Cell& Capture::stand_in_for(const c10::Storage& storage, Cell& cell) {
     shadow.older = storage;
     shadow.type_before = cell.type;
     shadow.cell.assign(shadow.before = std::make_shared<Value>(cell.nbytes));
+    shadow.guarded = shadow.before.get();
   }
   return shadow.cell;
 }
@@ -64,6 +65,20 @@ GeneratorUse& Capture::note_use(const c10::GeneratorImpl& generator) {
   }
   at::Generator held(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(const_cast<c10::GeneratorImpl*>(&generator)));
   return operations.generators.emplace_back(GeneratorUse{held, generator.current_seed(), generator.get_offset()});
+}
+
+void Capture::connect(Node& node, const std::shared_ptr<const Plan>& plan, c10::ArrayRef<Cell*> cells) {
+  c10::SmallVector<int, 2> guarded;
+  c10::SmallVector<Shadow*, 2> written;
+  for (size_t i = 0; i < plan->outputs.size(); ++i) {
+    const Cell& cell = *cells[plan->outputs[i].tensor];
+    const auto found = shadows.find(cell.serial);
+    if (found == shadows.end() || !cell.value || found->second.guarded != cell.value.get()) continue;
+    if (plan->can_guard(plan->outputs[i], cell)) guarded.push_back(i), written.push_back(&found->second);
+  }
+  node.connect(plan, cells, guarded);
+  for (Shadow* shadow : written) shadow->guarded = shadow->cell.value.get();
+  check_count += plan->check_count;
 }
 
 void Capture::note_operands(c10::ArrayRef<c10::Scalar> numbers, c10::ArrayRef<at::Tensor> sources,

@@ -18,6 +18,8 @@ struct Shadow {
   c10::Storage older;
   ValuePtr before;
   BufferType type_before;
+  // The last value that came from `before` by guarded writes alone.
+  const Value* guarded = nullptr;
 };
 
 // One scalar operand, and its position among the words or the doubles.
@@ -69,6 +71,8 @@ class Capture {
   at::Tensor upload(const at::Tensor& source, const at::TensorOptions& options);
   // Call it before the generator moves.
   GeneratorUse& note_use(const c10::GeneratorImpl& generator);
+  // Guards the node's writes to the storages that are older than the capture.
+  void connect(Node& node, const std::shared_ptr<const Plan>& plan, c10::ArrayRef<Cell*> cells);
   // For the last node. Each source is the CPU tensor of one of the numbers, or undefined.
   void note_operands(c10::ArrayRef<c10::Scalar> numbers, c10::ArrayRef<at::Tensor> sources, const at::Generator& generator);
 
@@ -78,6 +82,7 @@ class Capture {
   // By the serial of the real cell.
   std::map<uint64_t, Shadow> shadows;
   Operations operations;
+  size_t check_count = 0;
   bool has_refused = false, has_backward = false;
 
  private:

@@ -9,6 +9,7 @@
 #include "launch/launcher.h"
 #include "profile/origins.h"
 #include "launch/segment.h"
+#include "record/doubt.h"
 
 namespace torchtpu {
 namespace {
@@ -100,7 +101,7 @@ Replay::Replay(std::vector<at::Tensor> given, std::vector<at::Tensor> results, c
     const Fate fate = !now.defined() ? Fate::Dropped : old && old->is_same(now) ? Fate::Kept : Fate::Replaced;
     gradients_.push_back({leaf, old.has_value(), fate});
     if (old) given.push_back(*old);
-    if (fate == Fate::Replaced) results.push_back(now);
+    if (fate == Fate::Replaced) results.push_back(now), replaced_leaves_->emplace_back(leaf.getIntrusivePtr());
   }
   for (const at::Tensor& tensor : given) {
     bindings_[given_.emplace_back(tensor, bind(tensor.storage())).binding].kind = Binding::Kind::Given;
@@ -161,9 +162,15 @@ void Replay::plan(Capture& capture) {
   for (const auto& [slot, binding, shadow] : written) outputs.append(py::make_tuple(binding, shadow->cell.type.to_python(), slot));
   PlanningScope scope;
   const bool is_padded = std::ranges::any_of(nodes, [](const Node* node) { return node->plan->is_padded; });
-  plan_ = std::make_shared<Plan>(hooks().plan_replay(protocol("Captured")(
+  const auto plan = std::make_shared<Plan>(hooks().plan_replay(protocol("Captured")(
       "calls"_a = segment.calls_to_python(), "inputs"_a = read, "outputs"_a = outputs, "is_padded"_a = is_padded,
       "origins"_a = places)));
+  plan->guarded_tensors.emplace();
+  for (const auto& [slot, binding, shadow] : written) {
+    if (shadow->guarded == shadow->cell.value.get()) plan->guarded_tensors->push_back(binding);
+  }
+  std::ranges::sort(*plan->guarded_tensors);
+  plan_ = plan;
 }
 
 void Replay::watch(const std::vector<at::Tensor>& tensors) {
@@ -264,7 +271,10 @@ std::vector<at::Tensor> Replay::append(const std::vector<at::Tensor>& given,
     node.storages_before = storages_made;
     node.scalars = std::move(scalars);
     node.origin = std::move(origin);
-    node.connect(plan_, cells);
+    connect_in_doubt(node, plan_, cells, [&](int binding) { return &storages[binding]; });
+    if (!replaced_leaves_->empty()) add_undo([leaves = replaced_leaves_](int64_t) {
+      for (const WeakTensor& leaf : *leaves) set_gradient(leaf, {});
+    });
     tape.finish_replay();
   }
   ++counters.ops, ++counters.iteration;
@@ -338,7 +348,11 @@ py::object Replay::segment() const {
   for (Cell& cell : cells) pointers.push_back(&cell);
   for (int input : plan_->inputs) cells[input].assign(std::make_shared<Value>(0));
   node.scalars = operations_.scalars;
-  node.connect(plan_, pointers);
+  c10::SmallVector<int, 8> guarded;
+  for (size_t i = 0; plan_->check_count > 0 && i < plan_->outputs.size(); ++i) {
+    if (plan_->can_guard(plan_->outputs[i], cells[plan_->outputs[i].tensor])) guarded.push_back(i);
+  }
+  node.connect(plan_, pointers, guarded);
   Node* only = &node;
   return Segment(only, false).to_python();
 }

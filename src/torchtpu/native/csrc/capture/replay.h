@@ -79,6 +79,8 @@ class Replay {
   std::vector<Placement> given_, results_;
   std::vector<Watched> watched_;
   std::vector<Gradient> gradients_;
+  // Those that get a new gradient, which a failed check takes away again.
+  std::shared_ptr<std::vector<WeakTensor>> replaced_leaves_ = std::make_shared<std::vector<WeakTensor>>();
   // Its tensors are the bindings.
   std::shared_ptr<const Plan> plan_;
   std::vector<BufferType> input_types_;

@@ -9,6 +9,7 @@
 #include "capture/capture.h"
 #include "launch/downloads.h"
 #include "launch/launcher.h"
+#include "record/doubt.h"
 #include "record/known.h"
 
 namespace torchtpu {
@@ -67,6 +68,14 @@ void assign(const at::Tensor& tensor, ValuePtr value, const BufferType& type) {
   cell.type = type;
 }
 
+void overwrite(const at::Tensor& tensor, ValuePtr value, const BufferType& type) {
+  {
+    std::lock_guard lock(tape.mutex);
+    keep_for_undo(tensor.storage(), cell_of(tensor));
+  }
+  assign(tensor, std::move(value), type);
+}
+
 // copy_ itself arrives in this file, so the recorder has it under the name of PyTorch's hook for it.
 void record_copy(const at::Tensor& target, const at::Tensor& source) {
   at::AutoDispatchBelowADInplaceOrView below_autograd;
@@ -86,10 +95,12 @@ void copy_on_device(const at::Tensor& target, const at::Tensor& source) {
       lock.lock();
     }
     // A source that may yet fail must not take the place of the target's contents.
-    // A capture fails as a whole, but must leave a buffer of the type that it found.
-    const bool is_settled = Capture::current() ? from.value && to.type == from.type
-                                               : !from.value || from.value->on_device || from.value->staged.defined();
+    // A capture fails as a whole, but must leave a buffer of the type that it found, and guard older storages.
+    const Capture* capture = Capture::current();
+    const bool is_settled = capture ? from.value && to.type == from.type && (to.serial > capture->storages_before || to.value == from.value)
+                                    : !from.value || from.value->on_device || from.value->staged.defined();
     if (!to.value || is_settled) {
+      if (to.value != from.value) keep_for_undo(target.storage(), to);
       to.assign(from.value);
       to.type = from.type;
       return;
@@ -124,13 +135,13 @@ void copy_to_device(const at::Tensor& target, const at::Tensor& source) {
   const ValuePtr value = is_raw ? std::make_shared<Value>(dense.nbytes()) : upload(dense, type);
   if (is_raw) value->staged = dense;
   if (can_be_known(type.dtype, dense.nbytes())) value->known = bytes_of(dense);
-  if (is_raw || value->known.defined()) return assign(target, value, type);
+  if (is_raw || value->known.defined()) return overwrite(target, value, type);
   // Weights are never padded.
   const bool may_be_padded = settings.padding != Padding::Drop && !type.shape.empty() && !source.requires_grad();
   if (may_be_padded && dense.nbytes() <= kMostBytesPaddedOnHost) {
     recent_uploads.add(value, dense.is_same(source) ? bytes_of(dense) : dense);
   }
-  assign(target, value, type);
+  overwrite(target, value, type);
 }
 
 // Keeps a value alive, and its buffer from being donated.
@@ -216,7 +227,7 @@ void copy_to_host(const at::Tensor& target, const at::Tensor& source, bool non_b
   const Reading reading(source);
   const bool is_on_host = !reading.value || reading.value->known.defined() || reading.value->staged.defined();
   if (non_blocking && !is_on_host && copy_to_host_later(target, source, reading)) return;
-  if (has_downloads()) wait_for_downloads_to(storage_of(target));
+  if (has_unfilled_targets()) overwrite_download(target), wait_for_downloads_to(storage_of(target));
   if (!reading.value) return void(target.zero_());
 
   at::Tensor elements = reading.value->known.defined() ? reading.value->known : reading.value->staged;
@@ -238,6 +249,7 @@ at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool non_blocking
   if (target.device().type() != kDeviceType) copy_to_host(target, source, non_blocking);
   else if (source.device().type() != kDeviceType) copy_to_device(target, source);
   else copy_on_device(target, source);
+  limit_undos();
   return target;
 }
 
@@ -266,7 +278,7 @@ void copy_by_collective(const at::Tensor& source, const at::Tensor& result, py::
   const Reading reading(plain);
   const auto value = std::make_shared<Value>(BufferType::of(result).bytes_on_device());
   value->is_replicated = is_reduction && tape.has_gradients;
-  launch_collective(*reading.value, value, collective);
+  launch_collective(*reading.value, value, collective, is_reduction);
   assign(result, value, BufferType::of(result));
   if (is_reduction) assign(plain, value, BufferType::of(result));
 }

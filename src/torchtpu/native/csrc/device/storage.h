@@ -44,6 +44,7 @@ struct Value {
   ~Value() { set_buffer(nullptr); }
 
   void set_buffer(PyRef array);
+  bool is_lost() const { return has_failed && !on_device; }
 
   const size_t nbytes;
   PyRef buffer;
@@ -53,7 +54,7 @@ struct Value {
   at::Tensor staged;
   // The host's copy of a few integers, without padding. It stays when they are uploaded.
   at::Tensor known;
-  std::atomic<bool> on_device = false;
+  std::atomic<bool> on_device = false, has_failed = false;
   std::atomic<int> cells = 0, readers = 0;
   // Timing decides whether an op is queued or launched, so no cut or program may depend on which.
   std::atomic<int> queued_readers = 0;
@@ -62,6 +63,8 @@ struct Value {
   bool is_replicated = false;
   // It came from the host, so it can go back there without a wait.
   bool is_upload = false;
+  // That of the doubt whose collective gave it, or gave what it has overwritten.
+  uint64_t collective_mark = 0;
 
   // The launcher's scratch space for numbering a segment.
   uint64_t segment = 0;

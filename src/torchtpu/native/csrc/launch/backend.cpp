@@ -1,5 +1,9 @@
 #include "launch/backend.h"
 
+#include <c10/util/ScopeExit.h>
+
+#include "record/doubt.h"
+
 namespace torchtpu {
 namespace {
 
@@ -126,6 +130,7 @@ class Backend final : public c10d::Backend {
   WorkPtr call(const char* method, const Tensors& results, const Arguments&... arguments) {
     KernelScope scope;
     ++calls_;
+    const auto leave = c10::make_scope_exit([was_inside = std::exchange(in_collective_call, true)] { in_collective_call = was_inside; });
     return c10::make_intrusive<Work>(handle(group_).attr(method)(arguments...), results, blocks);
   }
 

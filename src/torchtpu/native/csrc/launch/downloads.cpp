@@ -19,13 +19,15 @@ struct Marks : c10::TensorImpl {
   }
 };
 
+bool is_ours(const c10::StorageImpl* storage);
+
 // The storage's own hook is called for data_ptr() and for writes, but not for a kernel's reads.
 // PyTorch 2.11 has none. Returns whether the hook is now as asked.
 template <class Storage>
 bool set_hook(Storage& storage, bool is_awaited) {
   if constexpr (requires { storage.has_materializer(); }) {
     if (!is_awaited) return storage.clear_materializer(), true;
-    if (storage.has_materializer()) return has_download_to(&storage);
+    if (storage.has_materializer()) return is_ours(&storage);
     return storage.set_materializer([](Storage* awaited) { wait_for_downloads_to(awaited); }), true;
   }
   return false;
@@ -43,7 +45,27 @@ struct Download {
   uint64_t checks = 0;
 };
 auto& downloads = immortal<std::deque<std::shared_ptr<Download>>>();
-std::atomic<bool> has_any_download = false;
+std::atomic<bool> has_any_download = false, has_any_failed_download = false;
+
+// The storages whose last copy failed. One that was to be filled whole holds nothing worth reading.
+struct FailedDownload {
+  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+  FailurePtr failure;
+  bool is_whole;
+};
+auto& failed_downloads = immortal<std::unordered_map<const c10::StorageImpl*, FailedDownload>>();
+
+bool is_ours(const c10::StorageImpl* storage) { return has_download_to(storage) || failed_downloads.contains(storage); }
+
+bool is_whole_storage(const at::Tensor& tensor) {
+  return tensor.nbytes() == tensor.storage().nbytes() && tensor.is_non_overlapping_and_dense();
+}
+
+void note_whether_any() {
+  std::erase_if(failed_downloads, [](const auto& entry) { return entry.second.storage.expired(); });
+  has_any_download = !downloads.empty();
+  has_any_failed_download = !failed_downloads.empty();
+}
 
 std::vector<at::Tensor> with_base(const at::Tensor& tensor) {
   return tensor.is_view() ? std::vector{tensor, at::Tensor(tensor._base())} : std::vector{tensor};
@@ -57,16 +79,22 @@ void begin_transfers() {
   }
 }
 
-// A value that has failed leaves the target as it was, and its error waits to be raised.
 bool finish(const Download& download, bool waits) {
-  if (!download.transfer) return download.value->failure != nullptr;
-  if (!waits && !handle(download.transfer).attr("is_ready")().cast<bool>()) return false;
+  if (!download.transfer && !download.value->failure) return false;
+  if (download.transfer && !waits && !handle(download.transfer).attr("is_ready")().cast<bool>()) return false;
   read_checks(download.checks);
+  FailurePtr failure = download.value->failure;
   try {
     if (download.value->buffer) download.fill(download.transfer, const_cast<void*>(download.storage.data()));
   } catch (...) {
-    add_failure(current_error(), current_thread());
+    failure = add_failure(current_error(), current_thread());
   }
+  c10::StorageImpl* storage = download.storage.unsafeGetStorageImpl();
+  const bool is_whole = is_whole_storage(download.marked[0]);
+  if (is_whole) failed_downloads.erase(storage);
+  if (!failure) return true;
+  const bool is_unfilled = is_whole && (failure != download.value->failure || !download.value->buffer);
+  failed_downloads.try_emplace(storage, FailedDownload{download.storage.getWeakStorageImpl(), failure, is_unfilled});
   return true;
 }
 
@@ -77,9 +105,16 @@ bool needs_contents(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> ar
   return !kBlind.contains(op.schema().name());
 }
 
+bool overwrites_first(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
+  static const std::set<std::string> kOverwriting{"aten::copy_", "aten::fill_", "aten::zero_"};
+  return kOverwriting.contains(op.schema().name()) && arguments[0].toTensor().key_set().has(kAwaited);
+}
+
 void await_arguments(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
-  for (const c10::IValue& argument : needs_contents(op, arguments) ? arguments : arguments.slice(0, 0)) {
+  const bool waits = needs_contents(op, arguments);
+  if (waits && overwrites_first(op, arguments)) overwrite_download(arguments[0].toTensor());
+  for (const c10::IValue& argument : waits ? arguments : arguments.slice(0, 0)) {
     for (const c10::IValue& leaf : argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) {
       if (!leaf.isTensor() || !leaf.toTensor().key_set().has(kAwaited)) continue;
       wait_for_downloads_to(storage_of(leaf.toTensor()));
@@ -126,15 +161,32 @@ void finish_downloads(size_t awaited) {
   for (size_t count = 0; !downloads.empty() && finish(*downloads.front(), count < awaited); ++count) {
     const auto download = std::move(downloads.front());
     downloads.pop_front();
-    has_any_download = !downloads.empty();
+    note_whether_any();
     c10::StorageImpl* storage = download->storage.unsafeGetStorageImpl();
-    if (has_download_to(storage)) continue;
+    if (is_ours(storage)) continue;
     set_hook(*storage, false);
     // With an error to tell, the marks stay for the next op to raise it.
     for (const at::Tensor& tensor : download->marked) Marks::set(tensor, has_unreported());
   }
 }
 
+void raise_if_download_failed(const c10::StorageImpl* storage) {
+  const auto found = failed_downloads.find(storage);
+  if (found == failed_downloads.end()) return;
+  const FailedDownload failed = found->second;
+  if (failed.is_whole || !std::exchange(failed.failure->has_been_raised, true)) raise_copy(failed.failure->error);
+  failed_downloads.erase(found);
+  set_hook(*failed.storage.lock(), false);
+  note_whether_any();
+}
+
+void forget_failed_download(const at::Tensor& target) {
+  if (!is_whole_storage(target) || !failed_downloads.erase(storage_of(target))) return;
+  set_hook(*storage_of(target), false);
+  note_whether_any();
+}
+
 bool has_downloads() { return has_any_download; }
+bool has_unfilled_targets() { return has_any_download || has_any_failed_download; }
 
 }  // namespace torchtpu

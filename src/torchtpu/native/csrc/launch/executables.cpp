@@ -16,6 +16,7 @@ Executable::Executable(py::object executable)
     : object(hold(executable)),
       execute(hold(executable.attr("execute"))),
       handlers(hold(executable.attr("handlers"))),
+      all_fine(hold(executable.attr("all_fine"))),
       outputs(field<std::vector<int>>(executable, "outputs")),
       donated(field<std::vector<int>>(executable, "donated")),
       working_bytes(field<size_t>(executable, "working_bytes")),

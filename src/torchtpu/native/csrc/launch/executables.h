@@ -58,7 +58,7 @@ class ScalarOperand {
 struct Executable {
   explicit Executable(py::object executable);
 
-  PyRef object, execute, handlers;
+  PyRef object, execute, handlers, all_fine;
   std::vector<int> outputs, donated;
   size_t working_bytes;
   uint64_t hot_after, launches = 0;

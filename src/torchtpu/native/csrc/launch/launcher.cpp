@@ -2,7 +2,6 @@
 
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/engine.h>
 
 #include "capture/capture.h"
 #include "launch/downloads.h"
@@ -10,6 +9,7 @@
 #include "launch/failures.h"
 #include "launch/progress.h"
 #include "profile/origins.h"
+#include "record/doubt.h"
 
 namespace torchtpu {
 namespace {
@@ -33,6 +33,7 @@ void lock_launches() {
 
 // Takes the launch lock and then the GIL.
 class LaunchLock {
+  Visit visit_;
   std::lock_guard<std::recursive_mutex> lock_{(lock_launches(), launch_mutex), std::adopt_lock};
   py::gil_scoped_acquire gil_;
 };
@@ -66,6 +67,9 @@ void execute(const Segment& segment, Executable& executable) {
   const Scalars scalars = segment.scalars();
   executable.words.add_to(arguments, scalars.words);
   executable.doubles.add_to(arguments, scalars.doubles);
+  if (segment.has_checks || segment.has_guards) {
+    arguments.append(handle(segment.doubt && segment.doubt->is_fine ? segment.doubt->is_fine : executable.all_fine));
+  }
 
   note_launch(executable.object, segment.nodes);
   static const py::handle consume = py::str("consume_with_handlers").release();
@@ -82,6 +86,7 @@ void execute(const Segment& segment, Executable& executable) {
     if (!smallest || output.nbytes < smallest->nbytes) smallest = &output;
   }
   const py::object flags = segment.has_checks ? results[executable.outputs.size()] : py::object();
+  if (std::ranges::any_of(segment.nodes, &Node::check_number)) segment.doubt->is_fine = hold(results[executable.outputs.size() + 1]);
   note_launched(segment.nodes, executable.object, flags);
   note_unfinished(flags ? hold(flags) : smallest->buffer, flags ? 0 : smallest->nbytes, thread);
   pop();
@@ -181,6 +186,8 @@ bool take_due_segment(const Nodes& nodes) {
   const uint64_t version = tape.version();
   const Segment segment(nodes, !queue.empty());
   if (segment.has_collectives && !queue.empty()) return false;  // Other ranks' hosts wait for it.
+  if (segment.awaits_collectives) read_checks(segment.doubt->links_to_last_collective);
+  if (tape.version() != version) return true;
   ChoicePtr choice;
   PyRef error;
   try {
@@ -190,6 +197,8 @@ bool take_due_segment(const Nodes& nodes) {
   }
   if (tape.version() != version) return true;
   if (error && !queue.empty()) return false;
+  // The ops may well run one by one, but the error is not theirs to hide.
+  if (error && nodes.size() > 1 && !segment.has_collectives) add_failure(error, nodes.back()->thread);
   if (error) launch_first(segment, nullptr, error);
   else if (!choice && !segment.is_dead()) split_due_segment();
   else if (!queue.empty() || (choice && !choice->is_ready())) enqueue(segment, choice);
@@ -240,6 +249,12 @@ void finish_everything() {
   release_dropped();
 }
 
+// For a thread whose checks have all been read.
+void report_and_end_doubt() {
+  raise_unreported();
+  end_doubt();
+}
+
 }  // namespace
 
 void launch_due() {
@@ -263,11 +278,32 @@ void flush_and_report() {
   raise_unreported();
 }
 
-void flush_when_backward_ends() {
-  thread_local int latest_pass = -1;
-  const int pass = torch::autograd::get_current_graph_task_id();
-  if (pass == -1 || settings.is_spmd || std::exchange(latest_pass, pass) == pass) return;
-  torch::autograd::Engine::get_default_engine().queue_callback(flush_and_report);
+void settle() {
+  LaunchLock lock;
+  launch_everything();
+  if (const DoubtPtr doubt = find_doubt()) {
+    counters.syncs += is_last_launch_unread(doubt->links_to_last_check);  // The device then runs dry.
+    read_checks(doubt->links_to_last_check);
+  }
+  report_and_end_doubt();
+}
+
+void await_checks_but(uint64_t latest) {
+  const DoubtPtr doubt = find_doubt();
+  if (!doubt) return;
+  LaunchLock lock;
+  read_checks_of(*doubt, doubt->checks - std::min(latest, doubt->checks));
+  if (has_error_to_raise()) flush_and_report();
+}
+
+void limit_undos() {
+  if (!has_too_many_undos.load(std::memory_order_relaxed) || settings.is_spmd || in_graph || Capture::current()) return;
+  has_too_many_undos = false;
+  LaunchLock lock;
+  launch_everything();
+  ++counters.syncs;
+  read_checks(UINT64_MAX, /*reads_failures=*/!settings.is_in_job);
+  raise_unreported();
 }
 
 void synchronize() {
@@ -276,7 +312,12 @@ void synchronize() {
   LaunchLock lock;
   finish_everything();
   note_wait();
-  raise_unreported();
+  report_and_end_doubt();
+}
+
+std::vector<py::object> take_unreported_errors() {
+  LaunchLock lock;
+  return take_errors_of_all_threads();
 }
 
 void drain() {
@@ -317,7 +358,7 @@ PyRef buffer_of(const Value& value) {
   note_wait();
   read_checks();
   finish_downloads(SIZE_MAX);
-  raise_unreported();
+  report_and_end_doubt();
   raise_if_failed(value);
   return value.buffer;
 }
@@ -338,18 +379,37 @@ void wait_for_downloads_to(const c10::StorageImpl* storage) {
   finish_downloads();
   if (has_download_to(storage)) launch_due_segments(/*waits_for_programs=*/true), note_wait();
   while (has_download_to(storage)) finish_downloads(1);
-  raise_unreported();
+  if (has_unreported()) flush_and_report();
+  raise_if_download_failed(storage);
 }
 
-void launch_collective(const Value& source, const ValuePtr& result, py::handle collective) {
+void overwrite_download(const at::Tensor& target) {
+  LaunchLock lock;
+  if (has_download_to(storage_of(target))) launch_due_segments(/*waits_for_programs=*/true), note_wait();
+  while (has_download_to(storage_of(target))) finish_downloads(1);
+  forget_failed_download(target);
+}
+
+void launch_collective(const Value& source, const ValuePtr& result, py::handle collective, bool replaces_source) {
   LaunchLock lock;
   launch_everything();
   if (source.failure) raise_unreported(), raise_if_failed(source);
   RECORD_FUNCTION("torchtpu::collective", c10::ArrayRef<const c10::IValue>{});
   check_room_for(result->nbytes);
+  const DoubtPtr earlier = find_doubt();
+  collective.attr("is_fine") = handle_or_none(earlier ? earlier->is_fine : nullptr);
   result->set_buffer(hold(collective.attr("execute")(handle(source.buffer))));
   ++counters.launches;
-  note_collective(source, result, collective);
+  static uint64_t marks = 0;
+  const PyRef is_fine = hold(collective.attr("is_fine"));
+  std::unique_lock tape_lock(tape.mutex);
+  const DoubtPtr doubt = begin_doubt(storages_made);
+  if (!doubt->collective_mark) doubt->collective_mark = ++marks;
+  result->collective_mark = doubt->collective_mark;
+  ++doubt->checks;
+  tape_lock.unlock();
+  doubt->is_fine = is_fine;
+  note_collective(source, result, collective, replaces_source, doubt);
 }
 
 void forget_executables() {

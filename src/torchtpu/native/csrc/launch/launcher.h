@@ -11,11 +11,17 @@ void launch_due();
 // Launches everything recorded so far, and waits only for compiles. The second raises like launch_due().
 void flush();
 void flush_and_report();
-// So a pass that runs out of memory raises from backward(), before an optimizer can step.
-void flush_when_backward_ends();
+// The same, after waiting for this thread's checks, but for nothing that was launched behind them.
+void settle();
+// Waits for the checks of this thread's launches, but for the latest few, and raises if one has failed.
+void await_checks_but(uint64_t latest);
+// Waits for all checks, if that frees much that is kept for undoing.
+void limit_undos();
 // Waits for the device, and raises this thread's first error that has not been reported yet.
 void synchronize();
-// The same, but the error stays for later.
+// The first error of each thread that has not been told.
+std::vector<py::object> take_unreported_errors();
+// Waits for the device, but an error stays for later.
 void drain();
 // Flushes, and says whether the device has finished.
 bool is_idle();
@@ -33,9 +39,11 @@ PyRef buffer_of(const Value& value);
 bool download_later(const at::Tensor& target, const ValuePtr& value, Fill fill);
 // Raises like launch_due().
 void wait_for_downloads_to(const c10::StorageImpl* storage);
+// The same, but it does not raise, for a CPU tensor that is about to be written without being read.
+void overwrite_download(const at::Tensor& target);
 
 // Launches everything, then the collective. Its errors come like those of an op's checks.
-void launch_collective(const Value& source, const ValuePtr& result, py::handle collective);
+void launch_collective(const Value& source, const ValuePtr& result, py::handle collective, bool replaces_source);
 
 // Drops the executables that the launcher holds, so that Python is asked again.
 void forget_executables();

@@ -14,10 +14,17 @@ Segment::Segment(c10::ArrayRef<Node*> segment_nodes, bool is_behind_queue) : nod
     return value.cells > 0 || value.readers - (is_behind_queue ? value.queued_readers.load() : 0) > value.reads_in_segment;
   };
 
+  const auto offer = [&](const Value& input) {
+    if (input.slot < 0 && !is_held_outside(input)) donatable.push_back(-1 - input.slot);
+  };
+
   std::lock_guard lock(tape.mutex);
   for (const Node* node : nodes) {
     key.push_back(node->plan->digest);
-    has_checks |= node->plan->has_checks;
+    has_checks |= node->plan->check_count > 0;
+    has_guards |= !node->guards.empty();
+    awaits_collectives |= node->awaits_collectives;
+    if (!doubt) doubt = node->doubt.get();
     has_collectives |= node->plan->has_collectives;
     for (const ValuePtr& input : node->inputs) {
       if (input->segment != serial) {
@@ -47,16 +54,23 @@ Segment::Segment(c10::ArrayRef<Node*> segment_nodes, bool is_behind_queue) : nod
   }
   for (const Node* node : nodes) {
     for (const Plan::Output& output : node->plan->outputs) {
-      if (output.overwritten_input < 0) continue;
-      const Value& input = *node->inputs[output.overwritten_input];
-      if (input.slot < 0 && !is_held_outside(input)) donatable.push_back(-1 - input.slot);
+      if (output.overwritten_input >= 0) offer(*node->inputs[output.overwritten_input]);
     }
+    for (size_t i = node->plan->inputs.size(); i < node->inputs.size(); ++i) offer(*node->inputs[i]);
+  }
+  for (size_t i = 0; i < nodes.size(); ++i) {
+    if (nodes[i]->guards.empty() && !skips_checks_of(*nodes[i])) continue;
+    for (const auto& [output, input] : nodes[i]->guards) key.push_back(output);
+    key.add({static_cast<int64_t>(i), static_cast<int64_t>(nodes[i]->guards.size()), skips_checks_of(*nodes[i])});
   }
 
   key.add(live);
   key.add(donatable);
   key.add({static_cast<int64_t>(live.size()), static_cast<int64_t>(donatable.size()), settings.compiler_options});
 }
+
+// An op by itself has one program for both passes.
+bool Segment::skips_checks_of(const Node& node) const { return node.repeats_checks && nodes.size() > 1; }
 
 Scalars Segment::scalars() const {
   Scalars all;
@@ -73,7 +87,11 @@ py::list Segment::calls_to_python() const {
   for (const Node* node : nodes) {
     const int64_t* first = word + 1;
     word = first + node->inputs.size();
-    calls.append(py::make_tuple(handle(node->plan->step), std::vector<int64_t>(first, word)));
+    py::object step = py::reinterpret_borrow<py::object>(handle(node->plan->step));
+    if (!node->guards.empty() || skips_checks_of(*node)) {
+      step = step.attr("guarding")(std::vector(node->guards.begin(), node->guards.end()), skips_checks_of(*node));
+    }
+    calls.append(py::make_tuple(step, std::vector<int64_t>(first, word)));
   }
   return calls;
 }

@@ -12,6 +12,8 @@ struct Segment {
 
   bool is_dead() const { return live.empty() && !has_checks; }
 
+  // Whether the node's verdicts are left out of the program's flag.
+  bool skips_checks_of(const Node& node) const;
   Scalars scalars() const;
   // These need the GIL. For a hot executable, the second is told which of its words have ever changed.
   py::list calls_to_python() const;
@@ -21,7 +23,8 @@ struct Segment {
   c10::SmallVector<Value*, 8> inputs, produced;
   // Slots that outlive the segment, and inputs that it overwrites and nothing else holds.
   c10::SmallVector<int, 8> live, donatable;
-  bool has_checks = false, has_collectives = false;
+  bool has_checks = false, has_guards = false, has_collectives = false, awaits_collectives = false;
+  Doubt* doubt = nullptr;
   // The program's structure, followed by `live` and `donatable`.
   Key key;
 };

@@ -7,6 +7,7 @@
 
 #include "capture/capture.h"
 #include "device/registration.h"
+#include "record/doubt.h"
 
 // It sets this thread's count alone, unlike at::set_num_threads. PyTorch has loaded it.
 extern "C" [[gnu::weak, gnu::visibility("default")]] void omp_set_num_threads(int) noexcept;
@@ -85,6 +86,7 @@ class StandIns {
     std::lock_guard lock(tape.mutex);
     Cell& cell = cell_of(target_);
     if (cell.value != replaced_) return false;
+    keep_for_undo(target_.storage(), cell);
     cell.assign(known_value(written_));
     if (cell.type.dtype != fresh.dtype) cell.type = fresh;
     cell.type.bounds.clear();

@@ -42,6 +42,11 @@ Plan::Plan(py::handle plan) : kind(enum_from_python<PlanKind>(plan.attr("kind"))
   }
 }
 
+bool Plan::can_guard(const Output& output, const Cell& cell) const {
+  if (guarded_tensors) return std::ranges::binary_search(*guarded_tensors, output.tensor);
+  return cell.type == output.type && (output.overwritten_input >= 0 || !cell.value->is_lost());
+}
+
 void Plan::parse_record(py::handle plan) {
   is_provisional = field<bool>(plan, "is_provisional");
   for (py::handle geometry : plan.attr("created")) created.push_back(parse_geometry(geometry));
@@ -56,8 +61,7 @@ void Plan::parse_record(py::handle plan) {
   this->step = hold(plan.attr("step"));
   const py::handle step = handle(this->step);
   digest = field<int64_t>(step, "digest");
-  has_checks = py::len(step.attr("checks")) > 0;
-  guards_writes = field<bool>(step, "guards_writes");
+  check_count = py::len(step.attr("checks"));
   runs_alone = field<bool>(step, "runs_alone");
   has_collectives = py::len(step.attr("collectives")) > 0;
   draws = field<int64_t>(step, "draws");

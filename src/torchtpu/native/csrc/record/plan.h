@@ -28,6 +28,9 @@ struct Plan {
     int overwritten_input;
     size_t nbytes = type.bytes_on_device();
   };
+  // Whether a program can choose between the output and what the cell holds.
+  bool can_guard(const Output& output, const Cell& cell) const;
+
   struct Number {
     c10::ScalarType packed_as;
     double lowest, highest;
@@ -54,7 +57,8 @@ struct Plan {
   // The rest is of a Record.
   PyRef step;
   int64_t digest = 0;
-  bool has_checks = false, guards_writes = false, runs_alone = false, has_collectives = false;
+  size_t check_count = 0;
+  bool runs_alone = false, has_collectives = false;
   int64_t draws = 0;
   std::vector<int> inputs;
   std::vector<Number> numbers;
@@ -68,6 +72,8 @@ struct Plan {
   bool is_padded = false, is_provisional = false;
 
   bool is_pointwise = false;
+  // Of a replay, whose program guards these outputs, and can guard no other.
+  std::optional<std::vector<int>> guarded_tensors;
   // Whether the planner was free to start padding.
   bool may_seek_padding = false;
   // The tape's mutex guards these: the numbers that last passed, and when the plan was used.

@@ -13,9 +13,11 @@
 #include "capture/capture.h"
 #include "device/copy.h"
 #include "device/generator.h"
+#include "launch/backward.h"
 #include "launch/failures.h"
 #include "launch/launcher.h"
 #include "record/call.h"
+#include "record/doubt.h"
 #include "record/known.h"
 
 namespace torchtpu {
@@ -218,15 +220,27 @@ bool is_forward_pass(const Call& call) {
          std::ranges::any_of(call.tensors, [](const at::Tensor* tensor) { return tensor->requires_grad(); });
 }
 
+// PyTorch's formulas for gradients use only the indices that the forward pass has checked.
+// No Python runs on autograd's thread while they do. It takes the GIL.
+bool is_in_gradient_formula() {
+  PythonScope scope;
+  return repeats_checks || !PyEval_GetFrame();
+}
+
 // Returns whether a segment is now due.
 bool append_node(const std::shared_ptr<const Plan>& plan, Scalars&& scalars, const Call& call,
-                 c10::ArrayRef<Cell*> cells) {
+                 c10::ArrayRef<Cell*> cells, bool repeats_checks) {
   Node& node = tape.start_node();
   node.thread = current_thread();
   node.storages_before = call.storages_before;
   node.scalars = std::move(scalars);
   node.origin = call.origin;
-  node.connect(plan, cells);
+  node.repeats_checks = repeats_checks;
+  connect_in_doubt(node, plan, cells, [&](int number) -> const c10::Storage* {
+    // Autograd lets no leaf be written, so such a tensor is a part of a forward pass.
+    const bool is_activation = c10::GradMode::is_enabled() && call.tensors[number]->requires_grad();
+    return is_activation && plan->check_count == 0 ? nullptr : &call.tensors[number]->storage();
+  });
   const auto is_replicated = [](const ValuePtr& input) { return input->is_replicated; };
   if (std::ranges::any_of(node.inputs, is_replicated) && !tape.in_isolated_step && !is_forward_pass(call)) {
     node.is_replicated = true;
@@ -236,7 +250,7 @@ bool append_node(const std::shared_ptr<const Plan>& plan, Scalars&& scalars, con
 }
 
 void append_to_capture(Capture& capture, const std::shared_ptr<const Plan>& plan, Scalars&& scalars, const Call& call,
-                       c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<Cell*> cells) {
+                       c10::ArrayRef<c10::IValue> arguments, c10::ArrayRef<Cell*> cells, bool repeats_checks) {
   std::vector<const c10::IValue*> leaves;
   for (const c10::IValue& argument : arguments) {
     for (const c10::IValue& leaf : argument.isList() ? argument.toListRef() : c10::ArrayRef(argument)) leaves.push_back(&leaf);
@@ -250,7 +264,8 @@ void append_to_capture(Capture& capture, const std::shared_ptr<const Plan>& plan
   Node& node = capture.nodes.emplace_back();
   node.scalars = std::move(scalars);
   node.origin = call.origin;
-  node.connect(plan, cells);
+  node.repeats_checks = repeats_checks;
+  capture.connect(node, plan, cells);
   capture.note_operands(call.numbers, sources, plan->draws > 0 ? chosen_or_default(call.generator) : at::Generator());
 }
 
@@ -373,11 +388,13 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
   }
   if (Capture::current() && adds_gradients_apart(op, *stack)) return;
   if (!described_) describe(op);
+  watch_backward();
   const auto arguments = torch::jit::last(*stack, parameters_.size());
   const Call call(this, arguments, parameters_, !is_pointwise_);
-  if (are_known(call.tensors) && is_host_work(op, *stack, call) && compute_known(op, *stack)) return;
+  if (are_known(call.tensors) && is_host_work(op, *stack, call) && compute_known(op, *stack)) return limit_undos();
 
   // Whatever needs Python happens without the mutex, after which the cells are read again.
+  std::optional<bool> is_repeat;
   for (bool has_checked_numbers = false;;) {
     std::unique_lock lock(tape.mutex);
     Operands operands(call);
@@ -411,6 +428,12 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
       continue;
     }
 
+    if (plan->check_count > 0 && !plan->has_collectives && !is_repeat && torch::autograd::get_current_graph_task_id() != -1) {
+      lock.unlock();
+      is_repeat = is_in_gradient_formula();
+      continue;
+    }
+
     const uint64_t iteration = counters.iteration.load(std::memory_order_relaxed);
     plan->iterations_used += std::exchange(plan->last_iteration, iteration) != iteration;
 
@@ -424,16 +447,16 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
     if (plan->step) {
       Scalars scalars = pack_scalars(op, *plan, call, operands);
       Capture* capture = Capture::current();
-      if (capture) append_to_capture(*capture, plan, std::move(scalars), call, arguments, operands.cells);
-      else is_due = append_node(plan, std::move(scalars), call, operands.cells);
+      if (capture) append_to_capture(*capture, plan, std::move(scalars), call, arguments, operands.cells, is_repeat == true);
+      else is_due = append_node(plan, std::move(scalars), call, operands.cells, is_repeat == true);
     }
     // The mutex orders these, so no atomic addition is needed.
     counters.ops.store(counters.ops.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
     lock.unlock();
 
     bump_versions_in_lists(op.schema(), arguments);
-    if (settings.mode == Mode::Fused) flush_when_backward_ends();
     if (is_due) launch_due();
+    limit_undos();
     return replace_arguments(*plan, call, created, arguments.size(), *stack);
   }
 }

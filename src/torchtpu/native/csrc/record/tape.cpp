@@ -27,9 +27,14 @@ void note_one_reader_less(const Value& value) {
 
 }  // namespace
 
-void Node::connect(const std::shared_ptr<const Plan>& its_plan, c10::ArrayRef<Cell*> cells) {
+void Node::connect(const std::shared_ptr<const Plan>& its_plan, c10::ArrayRef<Cell*> cells, c10::ArrayRef<int> guarded) {
   plan = its_plan;
   for (int tensor : plan->inputs) inputs.push_back(cells[tensor]->value);
+  for (int index : guarded) {
+    const Plan::Output& output = plan->outputs[index];
+    guards.emplace_back(index, output.overwritten_input >= 0 ? output.overwritten_input : inputs.size());
+    if (output.overwritten_input < 0) inputs.push_back(cells[output.tensor]->value);
+  }
   // Count the reads first, so that a replaced buffer is seen to be held by the tape.
   for (const ValuePtr& input : inputs) ++input->readers;
   for (const Plan::Output& output : plan->outputs) {
@@ -53,6 +58,7 @@ void Tape::finish_replay() {
 bool Tape::finish_node() {
   Node& node = nodes_.back();
   const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
+  if (!settings.is_spmd) cut_at_doubts(in_backward && !in_backward_);
   node.follows_backward = std::exchange(in_backward_, in_backward) && !in_backward;
   if (in_backward) has_gradients = has_uncounted_backward_ = true;
   else count_finished_backward();
@@ -79,6 +85,14 @@ bool Tape::finish_node() {
   if (nodes_.size() - ended_ >= kLongestSegment) end_segment(nodes_.size());
   if (stranded_bytes > kMostStrandedBytes) cut();
   return has_due_segment();
+}
+
+// A program has one flag, so it serves one thread's doubt. And the forward pass's verdicts must be
+// ready while the backward pass still runs.
+void Tape::cut_at_doubts(bool starts_backward) {
+  const DoubtPtr& doubt = nodes_.back().doubt;
+  if (doubted_ > ended_ && (starts_backward || (doubt && doubt != nodes_[doubted_ - 1].doubt))) end_segment(nodes_.size() - 1);
+  if (doubt) doubted_ = nodes_.size();
 }
 
 void Tape::count_finished_backward() {
@@ -178,6 +192,7 @@ void Tape::pop() {
     nodes_.pop_front();
   }
   ended_ -= count;
+  doubted_ -= std::min(doubted_, count);
   forced_ -= std::min(forced_, count);
   queued_ -= std::min(queued_, count);
   ++version_;

@@ -18,7 +18,7 @@ struct Settings {
   std::atomic<size_t> most_bytes_ahead = SIZE_MAX;
   std::atomic<Padding> padding = Padding::Seek;
   std::atomic<bool> computes_known = true;
-  std::atomic<bool> isolates_optimizer_steps = false;
+  std::atomic<bool> is_in_job = false;
   // Within a function that every rank runs alike. Its ops, on any thread, become one program.
   std::atomic<bool> is_spmd = false;
   // Names the options that the user has given the compiler.
@@ -49,6 +49,14 @@ struct Scalars {
 };
 
 using ThreadId = uint64_t;
+struct Doubt;
+using DoubtPtr = std::shared_ptr<Doubt>;
+
+// It does not keep a leaf alive.
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+inline void set_gradient(const WeakTensor& leaf, const at::Tensor& gradient) {
+  if (const at::Tensor alive(leaf.lock()); alive.defined()) alive.mutable_grad() = gradient;
+}
 
 struct Node {
   // What a write replaced, so that it can be put back if the op fails. The node is one of its readers.
@@ -58,12 +66,21 @@ struct Node {
   };
 
   // Reads the plan's inputs from these cells, and points its outputs' cells at new values.
-  void connect(const std::shared_ptr<const Plan>& plan, c10::ArrayRef<Cell*> cells);
+  // What a guarded output replaces is one more input, unless the plan reads it anyway.
+  void connect(const std::shared_ptr<const Plan>& plan, c10::ArrayRef<Cell*> cells, c10::ArrayRef<int> guarded = {});
 
   std::shared_ptr<const Plan> plan;
   c10::SmallVector<ValuePtr, 4> inputs;
   c10::SmallVector<ValuePtr, 2> outputs;
   c10::SmallVector<Replaced, 1> replaced;
+  // The outputs that stay as these inputs are, once a check has failed.
+  c10::SmallVector<std::pair<int, int>, 1> guards;
+  // Set if it has guards or checks. Then the second counts the checks of that doubt, from 1.
+  DoubtPtr doubt;
+  uint64_t check_number = 0;
+  // Its checks are those that the forward pass has made, so nothing waits for them.
+  bool repeats_checks = false;
+  bool awaits_collectives = false;
   ThreadId thread = 0;
   uint64_t storages_before = 0;
   Scalars scalars;
@@ -119,6 +136,7 @@ class Tape {
  private:
   static constexpr size_t kWindow = 4;
 
+  void cut_at_doubts(bool starts_backward);
   void cut_at_repeats();
   void end_segment(size_t count);
   bool has_due_segment() const;
@@ -128,6 +146,8 @@ class Tape {
   // Counts of nodes from the front: in ended segments, in those that are due whatever follows
   // them, and in queued ones.
   size_t ended_ = 0, forced_ = 0, queued_ = 0;
+  // The same count up to the last node that has a doubt.
+  size_t doubted_ = 0;
   std::deque<size_t> segment_lengths_, queued_lengths_;
   std::atomic<uint64_t> version_ = 0, cut_count_ = 0;
   bool in_backward_ = false, has_uncounted_backward_ = false;
