@@ -3,7 +3,7 @@ NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel demo test test-slow test-compiled test-emulated test-versions test-newest test-oldest lint fuzz sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-common-tests sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-shapes bench-start
+.PHONY: install wheel demo test test-slow test-compiled test-emulated test-versions test-newest test-oldest lint fuzz fuzz-capture sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-common-tests sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-shapes bench-start
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -72,6 +72,9 @@ sweep: install
 
 fuzz: install
 	$(BIN)/python -m sweeps --suites fuzz
+
+fuzz-capture: install
+	$(BIN)/python -m sweeps.fuzz.states 2000
 
 sweep-tpu: install
 	mkdir -p build

@@ -162,12 +162,14 @@ def test_two_optimizers_a_closure_a_chain_of_schedules_and_a_gradient_scaler():
     compare(job)
 
 
-def test_an_optimizer_that_reads_the_device_is_told_the_remedy():
-    model = mlp(8, 1).to("tpu")
-    step = torch.tpu.capture(training(model, optim.ASGD(model.parameters())))
-    step(batch())
-    with pytest.raises(RuntimeError, match="capturable=True"):
-        step(batch())
+def test_an_optimizer_that_reads_the_device_runs_its_python():
+    def job(wrap):
+        model = mlp(8, 1).to("tpu")
+        step = wrap(training(model, optim.ASGD(model.parameters())))
+        return [step(batch()) for _ in range(6)], model.state_dict()
+
+    with pytest.warns(UserWarning, match="cannot be replayed, since it needs the host"):
+        compare(job)
 
 
 def test_lengths_within_a_bucket_share_a_program():
@@ -342,79 +344,6 @@ def test_a_tensor_that_the_step_replaces_is_carried_on():
             history.append(hidden)
         assert is_replayed(functools.partial(step, batch())) == (wrap is torch.tpu.capture)
         return history
-
-    compare(job)
-
-
-def _every_fifth(state, x):
-    state.count += 1
-    return x * 2 if state.count % 5 == 0 else x + 1
-
-
-def _counted(state, x):
-    state.count += 1
-    return x * state.count
-
-
-def _growing(state, x):
-    state.cache = torch.cat([state.cache, x])
-    return state.cache.sum()
-
-
-UNREPLAYABLE = {
-    "changes SimpleNamespace.count": _every_fifth,
-    "Python number|SimpleNamespace.count": _counted,
-    "shape of SimpleNamespace.cache": _growing,
-    "adds to": lambda state, x: state.log.append(x * 2) or state.log[0] + x,
-    "random numbers on the host": lambda state, x: x * 2 if random.random() < 0.1 else x + 1,
-    "other data from the host": lambda state, x: x + torch.tensor([next(state.items)]).to("tpu"),
-    "needs gradients": lambda state, x: x + state.weight,
-}
-
-
-@pytest.mark.parametrize("reason", UNREPLAYABLE)
-def test_a_step_that_cannot_be_replayed_says_so_and_stays_right(reason):
-    def job(wrap):
-        state = types.SimpleNamespace(count=0, cache=batch(), log=[], items=iter(range(99)))
-        state.weight = batch().requires_grad_()
-        step = wrap(UNREPLAYABLE[reason])
-        results = [step(state, batch()) for _ in range(16)]
-        return results, state.count, [result.requires_grad for result in results]
-
-    with pytest.warns(UserWarning, match=f"cannot be replayed, since .*({reason})"):
-        compare(job)
-
-
-def test_a_count_that_steers_nothing_stops_with_a_warning():
-    calls = 0
-
-    @torch.tpu.capture
-    def step(x):
-        nonlocal calls
-        calls += 1
-        return x + 1
-
-    with pytest.warns(UserWarning, match="no longer adds to calls"):
-        results = [step(torch.full((2,), float(n)).to("tpu")).tolist() for n in range(8)]
-    assert results == [[n + 1] * 2 for n in range(8)]
-    assert type(calls) is int and calls < 8
-
-
-def test_a_host_read_raises_at_its_line_and_training_can_go_on():
-    def job(wrap):
-        model = mlp(8, 1).to("tpu")
-        optimizer = optim.Adam(model.parameters(), 0.1)
-        train = training(model, optimizer)
-        step = wrap(lambda x: train(x).item())
-        step(batch())
-        if wrap is torch.tpu.capture:
-            with pytest.raises(RuntimeError, match="read it after the step"):
-                step(batch())
-        else:
-            step(batch())
-        assert type(optimizer.param_groups[0]["lr"]) is float
-        step = wrap(train)
-        return [step(batch()) for _ in range(4)], model.state_dict()
 
     compare(job)
 

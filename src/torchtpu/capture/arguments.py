@@ -10,7 +10,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torchtpu.capture.guards import is_plain_tensor
-from torchtpu.capture.reachable import PLAIN
+from torchtpu.capture.natives import PLAIN
+from torchtpu.capture.state import State, version_of
+from torchtpu.native import core
 
 
 class Arguments:
@@ -25,13 +27,17 @@ class Arguments:
         # By position among the tensors: the caller's, where the step gets a copy.
         self._originals: dict[int, torch.Tensor] = {}
         self._positions: list[int] = []
+        self._versions: list[int] = []
         self.key = self._spec, *map(self._key_of, range(len(self._leaves)), self._leaves)
 
     def _key_of(self, position: int, leaf: Any) -> object:
         if (is_plain_tensor(leaf) or is_plain_tensor(leaf, "cpu")) and not leaf.requires_grad:
             self._positions.append(position)
             self.tensors.append(leaf)
-            return leaf.dtype, leaf.dim()
+            names = [name for name in vars(leaf) if name[0] != "_"] if vars(leaf) else ()
+            return leaf.dtype, leaf.dim(), *names
+        if isinstance(leaf, float):
+            return type(leaf), repr(leaf)
         if isinstance(leaf, PLAIN):
             return type(leaf), leaf
         if isinstance(leaf, np.ndarray):
@@ -39,46 +45,90 @@ class Arguments:
         self.objects.append(leaf)
         return id(leaf)
 
-    def versions(self) -> list[int]:
-        return [0 if tensor.is_inference() else tensor._version for tensor in self.tensors]
+    def move_to_device(self) -> None:
+        for index, tensor in enumerate(self.tensors):
+            if tensor.is_cpu:
+                self._copy(index)
+        self._versions = [*map(version_of, self.tensors)]
 
     def make_whole(self, written: Collection[int]) -> None:
         """A replay takes whole storages on the device, wherever in a dataset the batch was.
 
-        A copy would miss writes through another name, so what is `written` stays as it is.
+        What is `written`, by this name or another, stays as it is.
         """
         kept = {self.tensors[index].untyped_storage() for index in written}
         for index, tensor in enumerate(self.tensors):
             storage = tensor.untyped_storage()
-            if tensor.is_cpu or (storage.nbytes() != tensor.nbytes and storage not in kept):
-                self._originals[index] = tensor
-                self.tensors[index] = tensor.to("tpu", copy=True)
+            if storage.nbytes() != tensor.nbytes and storage not in kept:
+                self._copy(index)
+                self._versions[index] = version_of(self.tensors[index])
 
-    def write_back(self, written: Collection[int]) -> None:
+    def _copy(self, index: int) -> None:
+        self._originals[index] = original = self.tensors[index]
+        with torch.inference_mode(False):  # Its version shows whether it is written.
+            self.tensors[index] = original.to("tpu", copy=True)
+        vars(self.tensors[index]).update(vars(original))
+
+    def mirrored(self) -> list[torch.Tensor]:
+        """The caller's views on the device, of which the step gets copies."""
+        return [original for original in self._originals.values() if not original.is_cpu]
+
+    def mirror(self) -> None:
+        """Within a capture, so that no write is missed by the other name."""
+        self._mirrors = [at for at, original in self._originals.items() if not original.is_cpu]
+        for index in self._mirrors:
+            core().add_mirror(self._originals[index], self.tensors[index])
+
+    def positions_of_mirrors(self, numbers: Collection[int]) -> list[int]:
+        return [self._mirrors[number] for number in numbers]
+
+    def rejoin(self) -> None:
+        """Where no capture keeps them in step, each copy becomes its view again."""
+        for index in [at for at, original in self._originals.items() if not original.is_cpu]:
+            self.tensors[index].data = self._originals.pop(index)
+
+    def written(self) -> list[int]:
+        versions = zip(map(version_of, self.tensors), self._versions, strict=True)
+        return [index for index, (now, before) in enumerate(versions) if now != before]
+
+    def write_back(self) -> None:
         for index, original in self._originals.items():
-            if index in written:
+            if version_of(self.tensors[index]) != self._versions[index]:
                 original.copy_(self.tensors[index])
 
-    def call(self, function: Any) -> tuple[Any, bool]:
-        """The result, and whether the function has changed a container among the arguments."""
-        args, kwargs, leaves = self._args, self._kwargs, self._leaves.copy()
+    def show_to(self, state: State) -> None:
+        state.given.update(map(id, self.tensors))
+        for leaf in self._leaves:
+            if not isinstance(leaf, PLAIN) and (
+                id(leaf) in map(id, self.objects) or isinstance(leaf, np.ndarray)
+            ):
+                state.find(leaf, "an argument")
+
+    def unpacked(self) -> tuple[Any, dict[str, Any]]:
+        """To call the function with."""
+        self._passed = self._args, self._kwargs, self._leaves
         if self._originals:
+            leaves = self._leaves.copy()
             for position, tensor in zip(self._positions, self.tensors, strict=True):
                 leaves[position] = tensor
-            args, kwargs = self._rebuilt(leaves)
-        result = function(*args, **kwargs)
+            self._passed = *self._rebuilt(leaves), leaves
+        return self._passed[:2]
+
+    def pass_changes_on(self) -> bool:
+        """After the call. Gives whether the function has changed a container among them."""
+        args, kwargs, leaves = self._passed
         if self._spec is None:
-            return result, False
+            return False
         after, spec = _flatten(args, kwargs)
         has_changed = spec != self._spec or any(
             a is not b for a, b in zip(after, leaves, strict=True)
         )
-        if has_changed and self._originals:
+        if has_changed and args is not self._args:
             for own, given in zip(
                 (*self._args, *self._kwargs.values()), (*args, *kwargs.values()), strict=True
             ):
                 _replace_contents(own, given)
-        return result, has_changed
+        return has_changed
 
     def _rebuilt(self, leaves: list[Any]) -> tuple[Any, dict[str, Any]]:
         if self._spec is None:

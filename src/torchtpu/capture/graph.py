@@ -27,7 +27,7 @@ class Graph:
     def capture_begin(self) -> None:
         if self._replay:
             raise RuntimeError("This graph is already captured. Call reset(), or make a new one.")
-        core().begin_capture(False)
+        core().begin_capture(False, None)
         self._capturing = contextlib.ExitStack()
         self._capturing.enter_context(optimizer_steps.captured(self._before_optimizer))
 
@@ -55,7 +55,7 @@ class Graph:
         replay = self._captured()
         for optimizer, captured in self._settings.items():
             _require_unchanged(optimizer, captured)
-        replay.append([], [], False)
+        replay.append([], [], False, None)
         core().launch_due()
 
     def reset(self) -> None:

@@ -1,45 +1,32 @@
 """What must be as it was for a recording to stand for its function, and what a replay puts back."""
 
 import itertools
-import operator
-import random
 import types
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
+from torch.optim.lr_scheduler import LRScheduler
 
-from torchtpu.capture.reachable import PLAIN, Place, Reachable, wrapped_tensors
+from torchtpu.capture import natives
+from torchtpu.capture.optimizers import Tracer
+from torchtpu.capture.state import (
+    ABSENT,
+    Container,
+    Place,
+    Probe,
+    State,
+    is_same,
+    keys_of,
+    version_of,
+    wrapped_tensors,
+)
 from torchtpu.native import core
 
 
 def is_plain_tensor(value: Any, device: str = "tpu") -> bool:
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
     return is_plain and value.device.type == device and not value.is_nested
-
-
-def is_same(first: Any, second: Any) -> bool:
-    if first is second or type(first) is not type(second):
-        return first is second
-    if isinstance(first, tuple):
-        return len(first) == len(second) and all(map(is_same, first, second))
-    return isinstance(first, PLAIN) and bool(first == second)
-
-
-def host_randomness(generators: Sequence[Any]) -> list[Any]:
-    """Changes whenever one of these, or a default generator of the host's, is drawn from."""
-
-    def state_of(generator: Any) -> Any:
-        if isinstance(generator, torch.Generator):
-            return generator.get_state().numpy().tobytes()
-        if isinstance(generator, np.random.Generator):
-            return repr(generator.bit_generator.state)
-        if hasattr(generator, "getstate"):
-            return generator.getstate()
-        return [np.asarray(part).tobytes() for part in generator.get_state()]
-
-    return [state_of(each) for each in (torch.default_generator, random, np.random, *generators)]
 
 
 def _is_wrapper(value: Any) -> bool:
@@ -50,6 +37,13 @@ def _is_wrapper(value: Any) -> bool:
 
 def _inner(wrapper: Any) -> torch.Tensor:
     return wrapped_tensors(wrapper)[0]
+
+
+def _is_empty_again(old: Any, new: Any, state: State) -> bool:
+    """The step has filled one container, and left an empty one for the next call to fill."""
+    if type(old) is not type(new) or not isinstance(new, dict | list) or new:
+        return False
+    return id(old) not in state.found_twice and not state.had_items(old)
 
 
 class _WrappedGradient:
@@ -68,85 +62,86 @@ class _WrappedGradient:
         self.leaf.grad = self._type.__tensor_unflatten__(parts, *self._rest)  # type: ignore[attr-defined]
 
 
-class Before:
-    """The state at the start of a recording."""
-
-    def __init__(self, reachable: Reachable) -> None:
-        self.reachable = reachable
-        self.grads = {t: t.grad for t in reachable.tensors if t.requires_grad and t.is_leaf}
-        on_host = (t for t in reachable.tensors if t.is_cpu and not t.is_inference())
-        self.versions = {tensor: tensor._version for tensor in on_host}
-        self.randomness = host_randomness(reachable.generators)
-
-
 class Guards:
     """A tensor that the step replaces, such as a hidden state, goes in and out like an argument."""
 
-    def __init__(
-        self,
-        before: Before,
-        after: Reachable,
-        unguarded: Collection[tuple[int, Any]],
-        counters: Sequence[torch.Tensor],
-    ) -> None:
+    def __init__(self, state: State, tracer: Tracer, roots: Sequence[Any]) -> None:
+        """The `roots` must be free to die, and outlive these guards if they do not."""
         self.obstacle: str | None = None
-        # Whether a tensor that the step keeps has changed its shape, as a growing cache does.
-        self.has_grown = False
         self._slots: list[Place] = []
         self._scratch: list[Place] = []
         self.old: list[torch.Tensor] = []
         self.new: list[torch.Tensor] = []
-        self._compare_places(before.reachable, after, unguarded)
-        self._compare_gradients(before)
-        self._compare_host(before, set(counters))
-        moving = {*self.new, *counters}
-        self.watched = [
-            tensor
-            for tensor in after.tensors
-            if tensor not in moving and (is_plain_tensor(tensor) or is_plain_tensor(tensor, "cpu"))
+        self._containers = dict(state.containers)
+        self._compare_places(state, tracer)
+        self._compare_containers_and_probes(state, tracer)
+        self._compare_gradients(state)
+        self._refuse_schedulers_state(state, tracer)
+        moving = {*map(id, self.old)} - state.found_twice | {*map(id, tracer.counters)}
+        lasting = [each for key, each in state.tensors.items() if key not in moving]
+        plain = [
+            x for x in lasting if is_plain_tensor(x.tensor) or is_plain_tensor(x.tensor, "cpu")
         ]
+        self.watched = [each.tensor for each in plain]
+        self.written = [x.tensor for x in plain if version_of(x.tensor) != x.version]
+        self._find_classes(state, roots, moving)
+        self._take_snapshot([*self._typed, *roots])
 
-    def _compare_places(
-        self, before: Reachable, after: Reachable, unguarded: Collection[tuple[int, Any]]
-    ) -> None:
-        places = []
-        for key, place in after.places.items():
-            old = before.places.get(key, place).value
-            if key in unguarded:
+    def _refuse(self, what: str, line: str = "") -> None:
+        self.obstacle = self.obstacle or f"it {what}{_at(line)}"
+
+    def _compare_places(self, state: State, tracer: Tracer) -> None:
+        followed = {(id(group), name) for group, name in tracer.settings}
+        scheduled = {id(group) for each in tracer.scheduled for group in each.param_groups}
+        self._places, dropped = [], set()
+        for key, place in state.places.items():
+            old, new = place.value, place.get()
+            is_number = type(old) in (float, tuple) or isinstance(old, torch.Tensor)
+            is_scheduled = key[0] in scheduled and is_number
+            if key[0] in dropped:
                 continue
-            was_empty = before.lengths.get(id(old), (old, None))[1] == 0
-            if is_same(old, place.value):
-                places.append(place)
-            elif was_empty and type(old) is type(place.value) and not place.value:
-                # The next call fills this one and drops it, so it must not be kept.
-                self._scratch.append(place._replace(value=None))
-                after.lengths.pop(id(place.value), None)
-            elif is_plain_tensor(old) and is_plain_tensor(place.value):
-                self._slots.append(place._replace(value=None))
+            if is_scheduled and place.is_used_outside_optimizer:
+                self._refuse(f"uses {place.name}, which its scheduler sets", place.line)
+            elif key in followed and not (place.is_used_outside_optimizer or torch.is_tensor(old)):
+                continue
+            elif is_same(old, new):
+                place.value = new
+                self._places.append(place)
+            elif _is_empty_again(old, new, state):
+                self._containers.pop(id(old), None)
+                dropped.add(id(old))
+                place.value = type(old)
+                self._scratch.append(place)
+            elif is_plain_tensor(old) and is_plain_tensor(new):
+                place.value = None
+                self._slots.append(place)
                 self.old.append(old)
-                self.new.append(place.value)
-                if old.shape != place.value.shape:
-                    self.has_grown, self.obstacle = True, f"it changes the shape of {place.name}"
+                self.new.append(new)
+                if old.shape != new.shape:
+                    self._refuse(f"changes the shape of {place.name}", place.line)
             else:
-                self.obstacle = self.obstacle or f"it changes {place.name}"
-        for container, length, name in before.lengths.values():
-            if len(container) != length and id(container) in after.lengths:
-                self.obstacle = self.obstacle or f"it adds to or removes from {name}"
-        self._places, self._lengths = places, list(after.lengths.values())
-        self._take_snapshot()
+                self._refuse(f"changes {place.name}", place.line)
 
-    def _take_snapshot(self) -> None:
-        is_plain = [isinstance(place.owner, dict | list | types.CellType) for place in self._places]
-        plain = itertools.compress(self._places, is_plain)
-        self._snapshot = core().snapshot(
-            [(place.owner, place.key, place.value) for place in plain],
-            [container for container, _, _ in self._lengths],
-        )
-        self._others = list(itertools.compress(self._places, map(operator.not_, is_plain)))
+    def _compare_containers_and_probes(self, state: State, tracer: Tracer) -> None:
+        for items, keys, name, line in self._containers.values():
+            if not _are_same_keys(keys_of(items), keys):
+                self._refuse(f"adds to or removes from {name}", line)
+        counters = {*map(id, tracer.counters)}
+        if counters & state.used_outside_optimizer:
+            self._refuse("uses a number that its optimizer keeps on the host")
+        self._probes = [probe for probe in state.probes.values() if probe.subject not in counters]
+        for probe in self._probes:
+            if probe.ask() != probe.answer:
+                self._refuse(f"changes {probe.name}", probe.line)
+        self._probes += [Probe(ask, ask(), f"{ask.__name__}()", "", 0) for ask in state.settings]
 
-    def _compare_gradients(self, before: Before) -> None:
+    def _compare_gradients(self, state: State) -> None:
         self.leaves, self._wrapped = [], []
-        for leaf, old in before.grads.items():
+        for leaf, name, _, old in state.tensors.values():
+            if not (leaf.requires_grad and leaf.is_leaf):
+                if leaf.requires_grad and core().captured_so_far()[2]:
+                    self._refuse(f"uses {name}, whose autograd graph is older than the step")
+                continue
             grads = [grad for grad in (old, leaf.grad) if grad is not None]
             if all(map(is_plain_tensor, grads)):
                 self.leaves.append((leaf, old))
@@ -155,51 +150,85 @@ class Guards:
                 self.old += [] if old is None else [_inner(old)]
                 self.new += [] if leaf.grad is None else [_inner(leaf.grad)]
             elif leaf.grad is not old or not leaf.is_cpu:
-                name = before.reachable.tensors[leaf]
-                self.obstacle = f"the gradient of {name} is not a plain tpu tensor"
+                self._refuse(f"gives {name} a gradient that is not a plain tpu tensor")
 
-    def _compare_host(self, before: Before, counters: Collection[torch.Tensor]) -> None:
-        for tensor, version in before.versions.items():
-            if tensor._version != version and tensor not in counters:
-                self.obstacle = f"it writes {before.reachable.tensors[tensor]} on the CPU"
-        if host_randomness(before.reachable.generators) != before.randomness:
-            self.obstacle = "it draws random numbers on the host"
+    def _refuse_schedulers_state(self, state: State, tracer: Tracer) -> None:
+        """A replay steps its schedulers after all else."""
+        schedulers = (each for each in state.objects if issubclass(type(each), LRScheduler))
+        owners = {id(vars(each)) for each in schedulers if each.optimizer in tracer.scheduled}
+        for (owner, key), place in state.places.items():
+            if owner in owners and place.value is not ABSENT and key != "optimizer":
+                self._refuse(f"uses {place.name}, which its scheduler sets", place.line)
+
+    def _find_classes(self, state: State, roots: Sequence[Any], moving: set[int]) -> None:
+        skipped = moving | {*map(id, roots)}
+        objects = (each for each in state.objects if id(each) not in skipped)
+        self._typed = [
+            x for x in objects if natives.can_change(type(x)) and not isinstance(x, type)
+        ]
+        self._classes = [*map(type, self._typed)], [*map(type, roots)]
+
+    def _take_snapshot(self, typed: list[Any]) -> None:
+        """The core compares identities, which is enough in nearly every call."""
+        items, absent, attributes = list[Any](), list[Any](), list[Any]()
+        self._others = []
+        for place in self._places:
+            if place.value is not ABSENT:
+                (attributes if place.is_attribute else items).append(
+                    (place.owner, place.key, place.value)
+                )
+            elif issubclass(type(place.owner), dict) and not place.is_attribute:
+                if id(place.owner) not in self._containers or type(place.key) in (str, bytes, int):
+                    absent.append((place.owner, place.key))
+            elif place.is_attribute or type(place.owner) is types.CellType:
+                self._others.append(place)
+        sized = [container.items for container in self._containers.values()]
+        self._snapshot = core().snapshot(items, absent, attributes, sized, typed)
 
     def let_go(self) -> None:
         """Drops the tensors that were gathered for the end of the capture."""
-        self.old, self.new, self.leaves, self.watched = [], [], [], []
+        self.old, self.new, self.leaves, self.watched, self.written = [], [], [], [], []
 
-    def change(self) -> str | None:
-        """The name of something that is not as it was."""
+    def change(self, roots: Sequence[Any]) -> str | None:
+        """What is not as it was."""
         if any((each.leaf.grad is not None) != each.was_defined for each in self._wrapped):
-            return "a gradient"
-        try:
-            for container, key, _, its_name in self._scratch:
-                if container[key]:
-                    return its_name
-            if self._snapshot.is_unchanged() and all(map(_is_unchanged, self._others)):
-                return None
-            resized = (name for items, length, name in self._lengths if len(items) != length)
-            changed = (place.name for place in self._places if not _is_unchanged(place))
-            if name := next(itertools.chain(resized, changed), None):
+            return "a gradient changes between calls"
+        for place in self._scratch:
+            if type(value := place.get()) is not place.value or value:
+                return _changed(place)
+        if not (self._snapshot.is_unchanged() and all(p.get() is ABSENT for p in self._others)):
+            if name := next(self._changes(roots), None):
                 return name
-        except (LookupError, ValueError):
-            return "a variable that has been deleted"
-        self._places = [p._replace(value=p.container[p.key]) for p in self._places]
-        self._take_snapshot()
-        return None
+            for place in self._places:
+                place.value = place.get()
+            self._take_snapshot([*self._typed, *roots])
+        return next(
+            (_changed(probe) for probe in self._probes if probe.ask() != probe.answer), None
+        )
+
+    def _changes(self, roots: Sequence[Any]) -> Iterator[str]:
+        yield from (
+            _changed(place) for place in self._places if not is_same(place.get(), place.value)
+        )
+        for container in self._containers.values():
+            if not _are_same_keys(keys_of(container.items), container.keys):
+                yield _changed(container)
+        pairs = zip([*self._typed, *roots], itertools.chain(*self._classes), strict=True)
+        yield from (
+            f"a {kind.__name__} changes its class" for x, kind in pairs if type(x) is not kind
+        )
 
     def carried(self) -> list[Any]:
         gradients = [_inner(each.leaf.grad) for each in self._wrapped if each.was_defined]
-        return [container[key] for container, key, *_ in self._slots] + gradients
+        return [place.get() for place in self._slots] + gradients
 
     def saved(self, carried: Sequence[torch.Tensor]) -> Callable[[], None]:
         """Gives a function that puts these in the places of the tensors that the step replaces."""
         pairs = [*zip(self._slots, carried, strict=False)]
 
         def put_back() -> None:
-            for (container, key, *_), tensor in pairs:
-                container[key] = tensor
+            for place, tensor in pairs:
+                place.put(tensor)
             for each in self._wrapped:
                 each.leaf.grad = None
 
@@ -207,8 +236,8 @@ class Guards:
 
     def put_back(self, tensors: Sequence[torch.Tensor]) -> None:
         remaining = iter(tensors)
-        for container, key, *_ in self._slots:
-            container[key] = next(remaining)
+        for place in self._slots:
+            place.put(next(remaining))
         for each in self._wrapped:
             if each.is_defined:
                 each.put_back(next(remaining))
@@ -216,5 +245,13 @@ class Guards:
                 each.leaf.grad = None
 
 
-def _is_unchanged(place: Place) -> bool:
-    return is_same(place.container[place.key], place.value)
+def _at(line: str) -> str:
+    return f", at {line}" if line else ""
+
+
+def _changed(part: Place | Probe | Container) -> str:
+    return f"{part.name} changes between calls, and it uses that{_at(part.line)}"
+
+
+def _are_same_keys(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_same, first, second))

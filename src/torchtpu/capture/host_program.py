@@ -22,13 +22,31 @@ class Traced(float):
     def __reduce__(self) -> tuple[type, tuple[float]]:
         return float, (plain(self),)
 
-    __hash__ = float.__hash__
+    def __hash__(self) -> int:
+        pin([self])
+        return float.__hash__(self)
 
 
 def plain(value: Any) -> Any:
     if isinstance(value, Traced):
         return float.__float__(value)
     return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
+
+
+def pin(values: Sequence[Any]) -> None:
+    """Code that keeps no trace has used these, so they must come again."""
+    for value in values:
+        if type(value) is Traced:
+            value.program.require_equal(value.variable, plain(value))
+        elif type(value) in (list, tuple):
+            pin(value)
+
+
+def pin_unless_followed(operands: Sequence[Any]) -> None:
+    """Of an operator. Only Python's own numbers and tensors leave it to a traced one."""
+    is_followed = (type(x) in (Traced, float, int, bool) or torch.is_tensor(x) for x in operands)
+    if len(operands) != 2 or not all(is_followed):
+        pin([x for x in operands if type(x) is Traced])
 
 
 def _method(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
@@ -47,7 +65,7 @@ for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
     setattr(Traced, f"__r{_name}__", _method(getattr(operator, _name), is_reflected=True))
 for _name in ("neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Traced, f"__{_name}__", _method(getattr(operator, _name)))
-for _function in (bool, int, round):
+for _function in (bool, int, round, math.floor, math.ceil, math.trunc):
     setattr(Traced, f"__{_function.__name__}__", _method(_function))
 
 
@@ -101,7 +119,7 @@ class HostProgram:
         return result
 
     def require_equal(self, variable: str, other: Any) -> None:
-        if variable != (text := self._text(other)):
+        if self._is_open and variable != (text := self._text(other)):
             self._lines.append(f"if {variable} != {text}: return None")
 
     def compile(self, results: Sequence[Traced]) -> Compiled:

@@ -4,17 +4,17 @@ import collections
 import contextlib
 import functools
 import operator
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.overrides import TorchFunctionMode
 
 from torchtpu.capture.host_program import Compiled, HostProgram, Traced, plain
+from torchtpu.capture.state import State
 from torchtpu.eager import host_state, optimizer_steps
 from torchtpu.native import core
 from torchtpu.ops.kit.trees import leaves, tensors_in
@@ -105,9 +105,9 @@ class HostWork:
 class Tracer(TorchFunctionMode):
     """It is a mode only within an optimizer's step."""
 
-    def __init__(self) -> None:
+    def __init__(self, state: State) -> None:
         super().__init__()
-        self.optimizers: dict[Optimizer, None] = {}
+        self._state = state
         # The groups' entries and the CPU tensors that the host's program reads.
         self.settings: list[tuple[dict[str, Any], str]] = []
         self.counters: list[torch.Tensor] = []
@@ -123,28 +123,14 @@ class Tracer(TorchFunctionMode):
         self._depth = 0
         self._in_step = contextlib.ExitStack()
         self._expected: dict[Optimizer, Any] = {}
-        self._scheduled: set[Optimizer] = set()
-        self._in_scheduler = False
+        self.scheduled: set[Optimizer] = set()
 
     @contextlib.contextmanager
-    def following(
-        self, optimizers: Sequence[Optimizer], schedulers: Sequence[LRScheduler]
-    ) -> Iterator[None]:
-        self._expected = {optimizer: settings_of(optimizer) for optimizer in optimizers}
-        epochs = [getattr(scheduler, "last_epoch", None) for scheduler in schedulers]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(optimizer_steps.captured(self._before_step, self._after_step))
-            for scheduler in schedulers:
-                step = functools.partial(self._step_scheduler, scheduler, scheduler.step)
-                stack.enter_context(mock.patch.object(scheduler, "step", step))
-            stack.enter_context(self._in_step)
+    def following(self) -> Iterator[None]:
+        with optimizer_steps.captured(self._before_step, self._after_step), self._in_step:
             yield
         for optimizer in self._expected:
             self._expect_settings(optimizer)
-        for scheduler, epoch in zip(schedulers, epochs, strict=True):
-            has_stepped = getattr(scheduler, "last_epoch", None) != epoch
-            if has_stepped and scheduler.optimizer not in self._scheduled:
-                self.obstacle = "it steps a scheduler by another name than scheduler.step()"
 
     def finish(self, numbers: Sequence[float]) -> HostWork:
         """Finds which of the capture's numbers came from the host's program."""
@@ -168,13 +154,10 @@ class Tracer(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.Tensor.item and not args[0].is_cpu:
-            core().refuse_in_capture(
-                "An optimizer that reads a tpu tensor on the host",
-                "Make it with capturable=True or fused=True, or step it outside the captured step.",
-            )
-        first = core().captured_so_far()[1]
+        first = core().captured_so_far()[1] if core().is_capturing() else 0
         result = func(*args, **kwargs)
+        if not core().is_capturing():  # A read of the device has ended it.
+            return result
         given = list(leaves([args, [*kwargs.values()]]))
         if not (tensors := tensors_in([given, result])):
             return result
@@ -191,9 +174,8 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _before_step(self, optimizer: Optimizer) -> None:
-        if optimizer in self._scheduled:
+        if optimizer in self.scheduled:
             self.obstacle = "it steps a scheduler before its optimizer"
-        self.optimizers[optimizer] = None
         self._depth += 1
         if self._depth > 1:  # A subclass or a wrapper calls the step within.
             return
@@ -215,6 +197,8 @@ class Tracer(TorchFunctionMode):
         counters = range(first_counter, len(self.counters))
         self.stepped.append(Stepped(optimizer, core().captured_so_far()[3], counters))
         self._in_step.enter_context(self)
+        self._state.is_in_optimizer = True
+        self._in_step.callback(setattr, self._state, "is_in_optimizer", False)
 
     def _after_step(self, _: Optimizer) -> None:
         self._depth -= 1
@@ -224,6 +208,8 @@ class Tracer(TorchFunctionMode):
     @contextlib.contextmanager
     def _traced_setting(self, group: dict[str, Any], name: str) -> Iterator[None]:
         value, read = group[name], self._program.call
+        self._state.is_in_optimizer = True
+        self._state.place(group, name, f"the optimizer's {name}")
         traced = group[name] = (
             tuple(read(_item, group, name, index) for index in range(len(value)))
             if isinstance(value, tuple)
@@ -234,23 +220,20 @@ class Tracer(TorchFunctionMode):
         finally:
             group[name] = value if group[name] is traced else plain(group[name])
 
-    def _step_scheduler(
-        self, scheduler: LRScheduler, step: Callable[..., None], *args: Any, **kwargs: Any
-    ) -> None:
-        if self._in_scheduler:
-            return step(*args, **kwargs)
+    @contextlib.contextmanager
+    def step_of(self, frame: types.FrameType, function: Any) -> Iterator[None]:
+        """Around a scheduler's step, which runs in that frame."""
+        code, before = frame.f_code, core().captured_so_far()
+        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        scheduler, *given = map(frame.f_locals.__getitem__, names)
         self._expect_settings(scheduler.optimizer)
-        self._in_scheduler, before = True, core().captured_so_far()
-        try:
-            step(*args, **kwargs)
-        finally:
-            self._in_scheduler = False
-        if args or kwargs or core().captured_so_far() != before:
+        yield
+        has_written = not core().is_capturing() or core().captured_so_far() != before
+        if has_written or any(value is not None for value in given) or self._depth:
             self.obstacle = "it steps a scheduler that takes arguments or writes a tpu tensor"
-        self.scheduler_steps.append(step)
-        self._scheduled.add(scheduler.optimizer)
+        self.scheduler_steps.append(functools.partial(function, scheduler))
+        self.scheduled.add(scheduler.optimizer)
         self._expected[scheduler.optimizer] = settings_of(scheduler.optimizer)
-        return None
 
     def _expect_settings(self, optimizer: Optimizer) -> None:
         settings = settings_of(optimizer)

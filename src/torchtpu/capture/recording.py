@@ -1,10 +1,10 @@
 """One run of a step's Python, kept so that later calls can do without it."""
 
 import contextlib
-import dataclasses
 import gc
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,10 +12,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from torchtpu.capture.arguments import Arguments
-from torchtpu.capture.guards import Before, Guards, is_plain_tensor, is_same
+from torchtpu.capture.guards import Guards, is_plain_tensor
+from torchtpu.capture.observer import Observer
 from torchtpu.capture.optimizers import Tracer
-from torchtpu.capture.reachable import Reachable
-from torchtpu.capture.tallies import Tallies
+from torchtpu.capture.signals import Signals
+from torchtpu.capture.state import State, Unseen, is_same
 from torchtpu.native import core
 
 Numbers = list[tuple[int, float]]
@@ -23,71 +24,91 @@ Numbers = list[tuple[int, float]]
 Undos = list[tuple[int, Callable[[], None]]]
 
 
-@dataclasses.dataclass
-class Knowledge:
-    """What the recordings of one function have learned about it."""
-
-    function: Callable[..., Any]
-    names: set[str] = dataclasses.field(default_factory=set)
-    # They stepped, but the function's names do not lead to them.
-    hidden_optimizers: list[Any] = dataclasses.field(default_factory=list)
-    tallies: Tallies = dataclasses.field(default_factory=Tallies)
-
-    def search(self, arguments: Arguments) -> Reachable:
-        roots = [self.function, *arguments.objects, *self.hidden_optimizers]
-        return Reachable(roots, self.names, self.tallies.lists.values())
-
-
 class Recording:
     def __init__(self) -> None:
         # Why its Python must run again, however alike two runs are.
         self.obstacle: str | None = None
+        # The positions of the arguments that were copied, and were written by some name.
+        self.aliased: list[int] = []
+        self._results: list[torch.Tensor] = []
         # Which of the optimizers' settings two recordings in a row have shown it to follow. None
         # until it has agreed with another at all.
         self._followed: set[int] | None = None
 
-    def make(self, knowledge: Knowledge, arguments: Arguments, seeks_padding: bool) -> Any:
+    def make(
+        self, function: Any, arguments: Arguments, seeks_padding: bool, is_observed: bool
+    ) -> Any:
         """Runs the function, and then all that it recorded. Returns its result."""
-        before, tracer = Before(knowledge.search(arguments)), Tracer()
-        found = before.reachable
-        core().begin_capture(seeks_padding)
-        try:
-            with (
-                _without_new_cycles(),
-                knowledge.tallies.watching(found),
-                tracer.following(found.optimizers, found.schedulers),
-            ):
-                result, has_changed_arguments = arguments.call(knowledge.function)
-                result = self._take_apart(result, arguments)
-            self._compare(knowledge, arguments, before, tracer)
-        except BaseException:
-            # The Python so far has had its effects, and the tensors must keep in step with it.
-            self._replay = core().end_capture(arguments.tensors, [], [])
-            self._run_first(arguments, [])
-            raise
-        self._check_count = core().captured_so_far()[3]
-        undos = [
-            (each.checks, undo) for each, undo in zip(tracer.stepped, tracer.undos, strict=True)
-        ]
-        undos.append((self._check_count, self._guards.saved(self._guards.old)))
-        del before, found  # What the step has let go of must not become an output.
-        guards = self._guards
-        self._replay = core().end_capture(
-            arguments.tensors + guards.old, self._results + guards.new, guards.leaves
-        )
-        self._finish(tracer, has_changed_arguments)
-        self._run_first(arguments, undos)
-        return result
+        tracer, signals = Tracer(state := State()), Signals()
+        observer = Observer(state, tracer)
+        if not is_observed:
+            observer.stop("was not observed", None)
 
-    def _take_apart(self, result: Any, arguments: Arguments) -> Any:
-        leaves, self._spec = pytree.tree_flatten(result)
+        def escape(what: str) -> None:
+            with signals.allowed(False):
+                cause = what[0].lower() + what[1:].rstrip(",").removesuffix(" by the host")
+                observer.stop(f"needs the host for {cause}", sys._getframe())
+                self._end_unfinished(arguments, tracer)
+                arguments.rejoin()
+                core().exchange_fuses(True)
+
+        with signals.held(), _without_new_cycles():
+            fused = core().exchange_fuses(False)
+            try:
+                core().begin_capture(seeks_padding, escape)
+                arguments.mirror()
+                result = self._observe(function, arguments, state, observer, tracer, signals)
+                if core().is_capturing() and not self.obstacle:
+                    self._guards = Guards(state, tracer, arguments.objects)
+                    self.obstacle = self._guards.obstacle or tracer.obstacle
+                state.forget()  # What the step has let go of must not become an output.
+                gc.collect(0)
+                if core().is_capturing() and not self.obstacle:
+                    self._end(arguments, tracer)
+                return result
+            finally:
+                # The Python so far has had its effects, and the tensors must keep in step with it.
+                self._results = []
+                if core().is_capturing():
+                    vars(self).pop("_guards", None)
+                    self._end_unfinished(arguments, tracer)
+                core().exchange_fuses(fused)
+                core().launch_due()
+                arguments.write_back()
+
+    def _observe(
+        self,
+        function: Any,
+        arguments: Arguments,
+        state: State,
+        observer: Observer,
+        tracer: Tracer,
+        signals: Signals,
+    ) -> Any:
+        before = _host_settings()
+        try:
+            state.find(function, "the step")
+            arguments.show_to(state)
+        except Unseen as unseen:
+            observer.stop(str(unseen), None)
+        with tracer.following(), signals.allowed():
+            result = observer.call(function, *arguments.unpacked())
+        if _host_settings() != before:
+            observer.stop("draws random numbers on the host, or changes a setting", None)
+        if arguments.pass_changes_on():
+            observer.stop("changes a list or a dict that it is given", None)
+        self.obstacle = observer.obstacle
+        return self._take_apart(result, arguments, state) if core().is_capturing() else result
+
+    def _take_apart(self, result: Any, arguments: Arguments, state: State) -> Any:
+        leaves, self._spec = pytree.tree_flatten(result, lambda each: id(each) in state.names)
         self._positions = [at for at, leaf in enumerate(leaves) if is_plain_tensor(leaf)]
         if needing := [at for at in self._positions if leaves[at].requires_grad]:
             if _are_done_with_autograd([leaves[at] for at in needing]):
                 leaves = [x.detach() if at in needing else x for at, x in enumerate(leaves)]
                 result = pytree.tree_unflatten(leaves, self._spec)
             else:
-                self.obstacle = (
+                self.obstacle = self.obstacle or (
                     "its result needs gradients: call backward() in it, or use no_grad()"
                 )
         self._results = [leaves[at] for at in self._positions]
@@ -98,69 +119,65 @@ class Recording:
         self._leaves = [None if at in filled else leaf for at, leaf in enumerate(leaves)]
         return result
 
-    def _compare(
-        self, knowledge: Knowledge, arguments: Arguments, before: Before, tracer: Tracer
-    ) -> None:
-        after = knowledge.search(arguments)
-        traced = {(id(g), name) for g, name in tracer.settings if not torch.is_tensor(g[name])}
-        unguarded = traced | knowledge.tallies.unused.keys()
-        self._guards = Guards(before, after, unguarded, tracer.counters)
-        knowledge.tallies.learn(before.reachable, after)
-        if hidden := [each for each in tracer.optimizers if each not in after.optimizers]:
-            knowledge.hidden_optimizers += hidden
-            self.obstacle = "it uses a new optimizer"
-        if not _are_done_with_autograd(self._guards.new):
+    def _end_unfinished(self, arguments: Arguments, tracer: Tracer) -> None:
+        """Its ops run once, and it is never replayed."""
+        self._check_count = core().captured_so_far()[3]
+        self._replay = core().end_capture(arguments.tensors, [], [])
+        self._run_first(arguments, _undos_of(tracer))
+
+    def _end(self, arguments: Arguments, tracer: Tracer) -> None:
+        guards, self._check_count = self._guards, core().captured_so_far()[3]
+        if not _are_done_with_autograd(guards.new):
             self.obstacle = "it keeps a tensor that needs gradients"
         # The capture cannot tell a given tensor from the same one under another name.
-        named = {t.untyped_storage() for t in self._guards.watched if is_plain_tensor(t)}
-        given = enumerate(arguments.tensors + self._guards.old)
-        self._pinned = [(at, t) for at, t in given if t.untyped_storage() in named]
+        named = {t.untyped_storage() for t in guards.watched if is_plain_tensor(t)}
+        given = enumerate(arguments.tensors + guards.old)
+        self._pinned = [(at, s) for at, t in given if (s := t.untyped_storage()) in named]
+        undos = [*_undos_of(tracer), (self._check_count, guards.saved(guards.old))]
+        self._replay = core().end_capture(
+            arguments.tensors + guards.old, self._results + guards.new, guards.leaves
+        )
+        self._finish(tracer, arguments.written())
+        self._run_first(arguments, undos)
 
-    def _finish(self, tracer: Tracer, has_changed_arguments: bool) -> None:
-        self._replay.watch(self._guards.watched)
+    def _finish(self, tracer: Tracer, written: list[int]) -> None:
+        self._replay.watch(self._guards.watched, self._guards.written, written)
         self._fingerprint = self._replay.fingerprint()
         self._host = tracer.finish(self._fingerprint.numbers)
         self._settings = tracer.first_settings
-        self.has_grown = self._guards.has_grown
-        self.obstacle = self._guards.obstacle or tracer.obstacle or self.obstacle
-        if has_changed_arguments:
-            self.obstacle = "it changes a list or a dict that it is given"
-        if self._replay.has_refused():
-            self.obstacle = "it catches the error of something that cannot be captured"
         self._guards.let_go()
         self._results = []
 
     def _run_first(self, arguments: Arguments, undos: Undos) -> None:
-        self._written = set(self._replay.written_given())
-        self._replay.append([], [], True)
-        self._undo_on_failure(undos)
+        self.aliased = arguments.positions_of_mirrors(self._replay.written_mirrors())
+        if self.aliased:
+            self.obstacle = self.obstacle or "it writes a part of a tensor that it is given"
+        self._replay.append([], [], True, self._undo(undos))
         self._replay.let_go()
-        undos.clear()  # What has been replaced makes room for the results.
-        core().launch_due()
-        arguments.write_back(self._written)
 
-    def _undo_on_failure(self, undos: Undos) -> None:
+    def _undo(self, undos: Undos) -> Callable[[int], None] | None:
         """The program leaves out the writes that follow a failed check, and the host must too."""
-        has_checks, undos = bool(undos and self._check_count), undos.copy()
+        has_checks = self._check_count > 0
 
         def undo(failed_check: int) -> None:
             for checks_before, put_back in reversed(undos):
                 if failed_check < checks_before or not has_checks:
                     put_back()
 
-        if undos:
-            core().undo_on_failure(undo)
+        return undo if undos else None
 
     def fit(self, arguments: Arguments) -> list[torch.Tensor] | str:
-        """The tensors to replay it on, or else the name of what has changed."""
-        if changed := self._guards.change():
+        """The tensors to replay it on, or else what has changed."""
+        if changed := self._guards.change(arguments.objects):
             return changed
+        if any(map(self._replay.writes, arguments.mirrored())):
+            return "it writes a part of a tensor that it is given"
         given = arguments.tensors + self._guards.carried()
-        if self._pinned and any(given[at] is not tensor for at, tensor in self._pinned):
-            return "a tensor that the step also uses by another name"
-        if all(map(torch.is_tensor, given)) and self._replay.fits(given):
-            return given
-        return "a tensor's storage, layout or gradient"
+        if not (all(map(torch.is_tensor, given)) and self._replay.fits(given)):
+            return "a tensor's storage, layout, gradient or hook changes between calls"
+        if any(given[at].untyped_storage() is not storage for at, storage in self._pinned):
+            return "it uses a tensor that it is given by another name too"
+        return given
 
     @property
     def is_proven(self) -> bool:
@@ -195,17 +212,30 @@ class Recording:
         self._followed = (earlier._followed or set()) | earlier._changed(self._settings)
         return None
 
+    def is_comparable_with(self, other: "Recording") -> bool:
+        """Padding, Dynamo and the shapes of buffers can change a program, and not its results."""
+        if self._fingerprint.digest == other._fingerprint.digest:
+            return True
+        ours, theirs = self._exact_ops(), other._exact_ops()
+        return ours is not None and theirs is not None and ours != theirs
+
+    def _exact_ops(self) -> list[str] | None:
+        if not (segment := self._replay.segment()):
+            return []
+        step = segment.calls[0][0]
+        names = [part.name for part in step.parts if part.name != "_copy_from"]
+        return names if step.has_steady_starts and "region" not in names else None
+
     def replay(self, arguments: Arguments, given: list[torch.Tensor], numbers: Numbers) -> Any:
-        tensors = self._replay.append(given, numbers, False)
         undos = [(each.checks, self._host.saved(each)) for each in self._host.stepped]
         if carried := given[len(arguments.tensors) :]:
             undos.append((self._check_count, self._guards.saved(carried)))
-        self._undo_on_failure(undos)
+        tensors = self._replay.append(given, numbers, False, self._undo(undos))
         del carried, undos
         self._guards.put_back(tensors[len(self._positions) :])
         given.clear()  # What has been replaced makes room for the results.
         core().launch_due()
-        arguments.write_back(self._written)
+        arguments.write_back()
         for step in self._host.scheduler_steps:
             step()
         if self._host.stepped:  # The device has this replay to work on meanwhile.
@@ -216,6 +246,14 @@ class Recording:
         for at, number in self._objects.items():
             leaves[at] = arguments.objects[number]
         return self._spec.unflatten(leaves)
+
+
+def _undos_of(tracer: Tracer) -> Undos:
+    return [(each.checks, undo) for each, undo in zip(tracer.stepped, tracer.undos, strict=False)]
+
+
+def _host_settings() -> tuple[bytes, int]:
+    return torch.default_generator.get_state().numpy().tobytes(), core().ambient_settings()
 
 
 def _are_done_with_autograd(tensors: list[torch.Tensor]) -> bool:
@@ -235,7 +273,6 @@ def _without_new_cycles() -> Iterator[None]:
     gc.disable()
     try:
         yield
-        gc.collect(0)
     finally:
         if was_enabled:
             gc.enable()

@@ -5,6 +5,8 @@ and then run as one program. Once a recording has predicted the one after it, ca
 """
 
 import dataclasses
+import inspect
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -13,7 +15,7 @@ from typing import Any
 import torch
 
 from torchtpu.capture.arguments import Arguments
-from torchtpu.capture.recording import Knowledge, Recording
+from torchtpu.capture.recording import Recording
 from torchtpu.eager import host_work
 from torchtpu.native import core
 from torchtpu.runtime.lru import Lru
@@ -23,13 +25,27 @@ from torchtpu.shapes.buckets import bucket
 _MOST_KINDS, _MOST_SHAPES = 64, 1024
 # For one shape: training and evaluation, say, or micro-batches with and without gradients.
 _MOST_RECORDINGS = 8
-_RECORDINGS_IN_VAIN, _NEW_KINDS_IN_A_ROW = 8, 16
+_RECORDINGS_IN_VAIN, _OBSTACLES_IN_A_ROW, _NEW_KINDS_IN_A_ROW = 8, 3, 16
+# A recording is made again after this many replays, and then at gaps that grow up to the second.
+_FIRST_AUDIT, _LONGEST_AUDIT_GAP = 64, 4096
+
+# There is one capture at a time.
+_recording = threading.Lock()
 
 
 @dataclasses.dataclass
 class _Attempts:
     recordings: list[Recording] = dataclasses.field(default_factory=list)
     in_vain: int = 0
+    obstacles: int = 0
+    replays: int = 0
+    next_audit: int = _FIRST_AUDIT
+
+    def is_audit_due(self) -> bool:
+        self.replays += 1
+        if is_due := self.replays >= self.next_audit:
+            self.next_audit += min(3 * self.next_audit, _LONGEST_AUDIT_GAP)
+        return is_due
 
 
 class _Kind:
@@ -42,12 +58,17 @@ class _Kind:
         self._warm_ups = int(
             torch.distributed.is_available() and torch.distributed.is_initialized()
         )
-        # The tensors that the first call wrote.
-        self.written: list[int] = []
+        # The tensors that a call has written, by their own names or by others.
+        self.written: set[int] = set()
+        self.has_recorded = False
         self._first_shapes = [tensor.shape for tensor in arguments.tensors]
         self._varying: list[set[int]] = [set() for _ in arguments.tensors]
         # An id is in the key, so its object must not die unnoticed.
         self.kept: list[Any] = []
+
+    def give_up(self) -> None:
+        self.runs_python = True
+        self.by_shapes.clear()
 
     def is_warming_up(self) -> bool:
         self._warm_ups -= 1
@@ -71,42 +92,79 @@ class _Kind:
 
 class CapturedStep:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._knowledge = Knowledge(function)
+        self._function = function
         self._kinds: Lru[Hashable, _Kind] = Lru(_MOST_KINDS)
         self._new_kinds = 0
         self._warnings: set[str] = set()
+        # Another thread could meet a recording's tensors before they have been computed.
+        self._turn = threading.RLock()
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = Arguments(args, kwargs)
-        kind = self._kinds.get(key := (arguments.key, core().ambient_settings()))
-        if kind is None:
-            return self._run_first(self._add_kind(key, arguments), arguments)
-        if kind.runs_python or kind.is_warming_up():
-            return self._knowledge.function(*args, **kwargs)
+        arguments.move_to_device()
+        with self._turn:
+            kind = self._kinds.get(key := (arguments.key, *_ambient_settings()))
+            if kind is None:
+                return self._run_first(self._add_kind(key, arguments), arguments)
+            if not kind.runs_python:
+                return self._run(arguments) if kind.is_warming_up() else self._try(kind, arguments)
+        return self._run_fused(arguments)
+
+    def run_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = Arguments(args, kwargs)
+        arguments.move_to_device()
+        return self._run(arguments)
+
+    def _try(self, kind: _Kind, arguments: Arguments) -> Any:
         self._new_kinds = 0
-        arguments.make_whole(kind.written)
         shapes = tuple(tensor.shape for tensor in arguments.tensors)
+        is_new_shape = kind.by_shapes.get(shapes) is None
         attempts = kind.by_shapes.get(shapes) or kind.by_shapes.put(shapes, _Attempts())
-        changed = None
+        arguments.make_whole(kind.written)
+        changed = earlier = None
         for recording in attempts.recordings:
             given = recording.fit(arguments)
             if isinstance(given, str):
-                changed = changed or f"{given} changes between calls"
-            elif not recording.is_proven:
+                changed = changed or given
+            elif not recording.is_proven or attempts.is_audit_due():
+                earlier, changed = recording, None
                 break
             elif (numbers := recording.numbers()) is not None:
                 attempts.in_vain = 0
                 return recording.replay(arguments, given, numbers)
-        else:
-            return self._record(kind, attempts, arguments, None, changed)
-        del given
-        return self._record(kind, attempts, arguments, recording, None)
+        given = ""
+        if core().is_any_capturing() or not _recording.acquire(blocking=False):
+            arguments.rejoin()
+            return self._run_fused(arguments)
+        try:
+            if is_new_shape and kind.has_recorded:  # It may never come again.
+                recording, is_padded = Recording(), kind.pad(arguments.tensors)
+                return recording.make(self._function, arguments, is_padded, is_observed=False)
+            kind.has_recorded = True
+            return self._record(kind, attempts, arguments, earlier, changed)
+        finally:
+            _recording.release()
+
+    def _run(self, arguments: Arguments) -> Any:
+        args, kwargs = arguments.unpacked()
+        try:
+            return self._function(*args, **kwargs)
+        finally:
+            arguments.pass_changes_on()
+            arguments.write_back()
+
+    def _run_fused(self, arguments: Arguments) -> Any:
+        fused = core().exchange_fuses(True)
+        try:
+            return self._run(arguments)
+        finally:
+            core().exchange_fuses(fused)
+            core().launch_due()
 
     def _run_first(self, kind: _Kind, arguments: Arguments) -> Any:
-        before = arguments.versions()
         with host_work.switched(False):  # As in a recording, so that the planner sees each size.
-            result, _ = arguments.call(self._knowledge.function)
-        kind.written = [at for at, now in enumerate(arguments.versions()) if now != before[at]]
+            result = self._run(arguments)
+        kind.written.update(arguments.written())
         return result
 
     def _add_kind(self, key: Hashable, arguments: Arguments) -> _Kind:
@@ -133,39 +191,56 @@ class CapturedStep:
         earlier: Recording | None,
         reason: str | None,
     ) -> Any:
+        is_audit = bool(earlier and earlier.is_proven)
         predicted = earlier.numbers(is_trial=True) if earlier else None
         recording = Recording()
-        result = recording.make(self._knowledge, arguments, kind.pad(arguments.tensors))
+        result = recording.make(self._function, arguments, kind.pad(arguments.tensors), True)
+        kind.written.update(recording.aliased)
         reason = recording.obstacle or reason or "its optimizer takes another path in each call"
+        others = [each for each in attempts.recordings if each is not earlier]
+        attempts.recordings = (
+            others if recording.obstacle else [recording, *others][:_MOST_RECORDINGS]
+        )
+        attempts.obstacles = attempts.obstacles + 1 if recording.obstacle else 0
         attempts.in_vain += 1
-        if not recording.obstacle:
-            if earlier and predicted is not None:
-                reason = recording.difference_from(earlier, predicted)
-            others = (each for each in attempts.recordings if each is not earlier)
-            attempts.recordings = [recording, *others][:_MOST_RECORDINGS]
-        if reason is None:
-            attempts.in_vain = 0
-            self._warn_of_tallies()
-        elif recording.has_grown or attempts.in_vain >= _RECORDINGS_IN_VAIN:
-            kind.runs_python = True
-            kind.by_shapes.clear()
+        if earlier and predicted is not None and not recording.obstacle:
+            if not (reason := recording.difference_from(earlier, predicted)):
+                attempts.in_vain = 0
+                return result
+            if is_audit and recording.is_comparable_with(earlier):
+                kind.give_up()
+                raise RuntimeError(
+                    f"The captured step {self._name} no longer does what was recorded: {reason}. "
+                    "This call has run its Python, and so will later ones, but earlier replays "
+                    "may have been wrong. Go back to a checkpoint, and please report this."
+                )
+        if attempts.in_vain >= _RECORDINGS_IN_VAIN or attempts.obstacles >= _OBSTACLES_IN_A_ROW:
+            kind.give_up()
             self._warn(
-                f"cannot be replayed, since {reason}. It now runs uncaptured, with the same "
-                "results. Keep what changes in tpu tensors, or move it out of the step."
+                f"cannot be replayed, since {self._with_line(reason)}. Its Python now runs in each "
+                "call, fused. Keep what changes in tpu tensors, or move it out of the step."
             )
         return result
 
-    def _warn_of_tallies(self) -> None:
-        tallies = self._knowledge.tallies
-        if names := ", ".join([*tallies.unused.values(), *tallies.lists]):
-            self._warn(
-                f"is now replayed without its Python, so it no longer adds to {names}. If you "
-                "need that, do it outside the step."
-            )
+    def _with_line(self, reason: str) -> str:
+        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        if ", at " in reason or not code:
+            return reason
+        return f"{reason}, at {code.co_filename}:{code.co_firstlineno}"
+
+    @property
+    def _name(self) -> str:
+        return getattr(self._function, "__name__", type(self._function).__name__)
 
     def _warn(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
-            function = self._knowledge.function
-            name = getattr(function, "__name__", type(function).__name__)
-            warnings.warn(f"The captured step {name} {message}", stacklevel=2)
+            warnings.warn(f"The captured step {self._name} {message}", stacklevel=2)
+
+
+def _ambient_settings() -> list[Hashable]:
+    """Those of this thread that change what the same Python does."""
+    found: list[Hashable] = [core().ambient_settings()]
+    found += map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    found += map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return [*found, torch._C._autograd._top_saved_tensors_default_hooks(True)]

@@ -18,17 +18,22 @@ def capture(step: F) -> F:
     if not callable(step):
         raise TypeError(f"capture takes a function, but got {type(step).__name__}.")
 
-    @functools.cache
-    def captured_step() -> Any:
-        from torchtpu.capture.step import CapturedStep  # Imports JAX.
+    made: dict[None, Any] = {}
 
-        return CapturedStep(step)
+    def captured_step() -> Any:
+        if not made:
+            from torchtpu.capture.step import CapturedStep  # Imports JAX.
+
+            made.setdefault(None, CapturedStep(step))  # Threads may get here together.
+        return made[None]
 
     @functools.wraps(step, updated=())
     def captured(*args: Any, **kwargs: Any) -> Any:
         is_within_another = torch.compiler.is_compiling() or core().is_capturing()
-        if is_within_another or get_eager_mode() is EagerMode.DEBUG:
+        if is_within_another:
             return step(*args, **kwargs)
+        if get_eager_mode() is EagerMode.DEBUG:
+            return captured_step().run_plainly(args, kwargs)
         return captured_step()(args, kwargs)
 
     return cast(F, captured)

@@ -51,17 +51,12 @@ def saved(optimizer: Optimizer) -> Callable[[], None]:
     return put_back
 
 
-def _is_patch(name: object, value: object) -> bool:
-    return name == "step" and callable(value)
-
-
 def _saved(dictionaries: list[Any]) -> Callable[[], None]:
     copies = [*map(dict, dictionaries)]
 
     def put_back() -> None:
         for dictionary, copy in zip(dictionaries, copies, strict=True):
             dictionary.clear()
-            # A recording puts a function of its own in the place of a scheduler's `step`.
-            dictionary.update(item for item in copy.items() if not _is_patch(*item))
+            dictionary.update(copy)
 
     return put_back

@@ -17,6 +17,7 @@ from torchtpu.native import core
 Listener = Callable[[torch.optim.Optimizer], None]
 # Dynamo would compile an optimizer again for each new hook, so captures use the ones here.
 _listeners: list[tuple[Listener, Listener]] = []
+_stepping: list[torch.optim.Optimizer] = []
 
 
 @contextlib.contextmanager
@@ -27,6 +28,7 @@ def captured(before: Listener, after: Listener = lambda _: None) -> Iterator[Non
         yield
     finally:
         _listeners.pop()
+        _stepping.clear()
 
 
 def watch() -> None:
@@ -45,6 +47,7 @@ def _begin(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return None
     if _listeners and core().is_capturing():
         _listeners[-1][0](optimizer)
+        _stepping.append(optimizer)
     elif core().is_spmd() and not core().is_capturing():
         put_back = host_state.saved(optimizer)
         core().undo_on_failure(lambda _: put_back())
@@ -71,6 +74,7 @@ def _outside_step(closure: Callable[..., Any]) -> Callable[..., Any]:
 
 def _end(optimizer: Any, *_: object) -> None:
     if _is_eager():
-        if _listeners and core().is_capturing():
+        if _listeners and optimizer in _stepping:  # The capture may have ended within the step.
+            _stepping.remove(optimizer)
             _listeners[-1][1](optimizer)
         core().end_optimizer_step()

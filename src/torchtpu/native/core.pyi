@@ -1,5 +1,6 @@
 """The functions of the C++ core, which `csrc/module.cpp` defines."""
 
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -82,8 +83,18 @@ class Core(Protocol):
 
     # Captures
     def register_graph(self) -> None: ...
-    def begin_capture(self, seeks_padding: bool, /) -> None:
-        """This thread's ops, and those of its backward passes, are kept and not run."""
+    def begin_capture(self, seeks_padding: bool, escape: Callable[[str], None] | None, /) -> None:
+        """This thread's ops, and those of its backward passes, are kept and not run. In place of a
+        refusal, `escape` is told what cannot be captured, and must end the capture."""
+    def add_mirror(self, original: torch.Tensor, copy: torch.Tensor, /) -> None:
+        """For the rest of the capture, a write to either is copied to the other."""
+    def is_any_capturing(self) -> bool: ...
+    def exchange_fuses(self, does: bool, /) -> bool:
+        """Whether this thread's ops are fused, in Strict too."""
+    def slots_of(self, frame: types.FrameType, first: int, count: int, /) -> list[Any]:
+        """A frame's slots are its variables, then its stack. Empty ones are left out. To ask for
+        one above the top of the stack would crash."""
+    def function_of(self, frame: types.FrameType, /) -> types.FunctionType: ...
     def is_capturing(self) -> bool: ...
     def captured_so_far(self) -> tuple[int, int, bool, int]:
         """The counts of nodes and of scalar operands, whether a backward pass has run, and the
@@ -98,9 +109,17 @@ class Core(Protocol):
     ) -> protocol.Replay:
         """Each leaf comes with its earlier gradient. A replay sets gradients as the capture did."""
     def snapshot(
-        self, places: list[tuple[Any, Any, Any]], sized: list[Any], /
+        self,
+        items: list[tuple[Any, Any, Any]],
+        absent: list[tuple[Any, Any]],
+        attributes: list[tuple[Any, str, Any]],
+        sized: list[Any],
+        typed: list[Any],
+        /,
     ) -> protocol.Snapshot:
-        """A place is a dict, list or cell, a key, and a value. The caller keeps them alive."""
+        """Items are of dicts, lists or cells, and absent keys are of dicts. Then come dicts and
+        lists that keep their lengths, and objects that keep their classes. The caller keeps all
+        of these alive."""
     def ambient_settings(self) -> int:
         """A hash of this thread's settings that change what a step records, such as autocast."""
 

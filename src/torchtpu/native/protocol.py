@@ -422,23 +422,33 @@ class Replay(Protocol):
     """A finished capture. It uses the same storages each time, but for those of `given` tensors,
     which are passed in, and those that it made for `results`, which are new."""
 
-    def watch(self, tensors: Sequence[Tensor], /) -> None:
-        """It fits only while these keep their storages, layouts and, on the CPU, versions."""
+    def watch(self, tensors: Tensors, written: Tensors, written_given: Sequence[int], /) -> None:
+        """It fits only while the first keep their storages, layouts and hooks. Each replay raises
+        the versions of the others."""
 
     def let_go(self) -> None:
         """Stops keeping storages alive. It no longer fits once one of them has died."""
 
     def fits(self, given: Sequence[Tensor], /) -> bool: ...
     def append(
-        self, given: Sequence[Tensor], numbers: Sequence[tuple[int, float]], is_first: bool, /
+        self,
+        given: Sequence[Tensor],
+        numbers: Sequence[tuple[int, float]],
+        is_first: bool,
+        undo: Callable[[int], None] | None,
+        /,
     ) -> list[Tensor]:
         """Puts it on the tape with new numbers at some sites, and gives the results.
 
         A first run stands for the captured call itself. It writes the very tensors that the call
-        made, gives none, and does not read CPU tensors again.
+        made, gives none, and does not read CPU tensors again. `undo` is as for `undo_on_failure`,
+        and is also called if the replay cannot be launched.
         """
 
-    def written_given(self) -> list[int]: ...
+    def writes(self, tensor: Tensor, /) -> bool:
+        """Whether the tensor's storage is one that every replay writes."""
+
+    def written_mirrors(self) -> set[int]: ...
     def fingerprint(self) -> Fingerprint: ...
     def segment(self) -> Segment | None:
         """The one that the launcher is likely to ask for, unless there is nothing to run."""
@@ -448,7 +458,7 @@ class Replay(Protocol):
 
 class Snapshot(Protocol):
     def is_unchanged(self) -> bool:
-        """Whether its places hold the very same objects, and its containers have their lengths."""
+        """Whether its places hold the very same objects."""
 
 
 class Graph(Protocol):

@@ -5,6 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "capture/frames.h"
 #include "capture/replay.h"
 #include "capture/snapshot.h"
 #include "device/copy.h"
@@ -12,6 +13,7 @@
 #include "device/registration.h"
 #include "launch/backend.h"
 #include "launch/downloads.h"
+#include "launch/failures.h"
 #include "launch/launcher.h"
 #include "profile/origins.h"
 #include "record/doubt.h"
@@ -99,10 +101,7 @@ void set_spmd(bool is_inside) {
 }
 
 void undo_on_failure(py::object action) {
-  const auto undo = [held = hold(std::move(action))](int64_t position) {
-    PythonScope scope;
-    handle(held)(position);
-  };
+  const auto undo = [held = hold(std::move(action))](int64_t position) { call_undo(held, position); };
   std::lock_guard lock(tape.mutex);
   add_undo(undo);
 }
@@ -144,8 +143,18 @@ std::unique_ptr<Replay> end_capture(const std::vector<at::Tensor>& given, const 
 }
 
 std::vector<at::Tensor> append_replay(Replay& replay, const std::vector<at::Tensor>& given,
-                                      const std::vector<std::pair<size_t, double>>& numbers, bool is_first) {
-  return replay.append(given, numbers, is_first);
+                                      const std::vector<std::pair<size_t, double>>& numbers, bool is_first,
+                                      py::object undo) {
+  const PyRef held = undo.is_none() ? nullptr : hold(std::move(undo));
+  return replay.append(given, numbers, is_first, held);
+}
+
+bool exchange_fuses(bool does) {
+  std::lock_guard lock(tape.mutex);
+  const bool did = tape.fusing_threads.erase(current_thread());
+  if (does) tape.fusing_threads.insert(current_thread());
+  else if (settings.mode != Mode::Fused) tape.cut();
+  return did;
 }
 
 }  // namespace
@@ -204,20 +213,30 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("stop_other_threads", stop_other_threads, py::call_guard<py::gil_scoped_release>());
 
   define("register_graph", register_graph);
-  define("begin_capture", Capture::begin);
+  module.def("begin_capture", torch::wrap_pybind_function([](bool seeks_padding, py::object escape) {
+    Capture::begin(seeks_padding, escape.is_none() ? nullptr : hold(escape));
+  }));
+  module.def("add_mirror", [](const at::Tensor& original, const at::Tensor& copy) { Capture::current()->add_mirror(original, copy); });
+  module.def("is_any_capturing", Capture::is_under_way);
+  define("exchange_fuses", exchange_fuses);
+  module.def("slots_of", slots_of);
+  module.def("function_of", function_of);
   module.def("is_capturing", [] { return Capture::current() != nullptr; });
   define("captured_so_far", captured_so_far);
   define("ambient_settings", ambient_settings);
   define("refuse_in_capture", refuse_in_capture);
   define("end_capture", end_capture);
-  module.def("snapshot", [](const py::list& places, const py::list& sized) { return Snapshot(places, sized); });
+  module.def("snapshot", [](py::list items, py::list absent, py::list attributes, py::list sized, py::list typed) {
+    return Snapshot(items, absent, attributes, sized, typed);
+  });
   py::class_<Snapshot>(module, "_Snapshot").def("is_unchanged", &Snapshot::is_unchanged);
   py::class_<Replay>(module, "_Replay")
       .def("watch", &Replay::watch)
       .def("let_go", &Replay::let_go)
       .def("fits", &Replay::fits)
       .def("append", torch::wrap_pybind_function(append_replay))
-      .def("written_given", &Replay::written_given)
+      .def("writes", &Replay::writes)
+      .def("written_mirrors", &Replay::written_mirrors)
       .def("fingerprint", &Replay::fingerprint)
       .def("segment", &Replay::segment)
       .def("has_refused", &Replay::has_refused);

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "cache.h"
+#include "capture/capture.h"
 
 namespace torchtpu {
 namespace {
@@ -80,9 +81,12 @@ void ensure_started() {
 bool is_started() { return started; }
 bool is_in_bad_fork() { return in_bad_fork; }
 
-PythonScope::PythonScope() : frame_evaluator_(hooks().set_eval_frame(py::none())) {}
+PythonScope::PythonScope() : frame_evaluator_(hooks().set_eval_frame(py::none())), is_hidden_from_observer_(Capture::current()) {
+  if (is_hidden_from_observer_) PyThreadState_EnterTracing(PyThreadState_Get());
+}
 
 PythonScope::~PythonScope() {
+  if (is_hidden_from_observer_) PyThreadState_LeaveTracing(PyThreadState_Get());
   if (!frame_evaluator_.is_none()) hooks().set_eval_frame(frame_evaluator_);
 }
 

@@ -28,7 +28,7 @@ void ensure_started();
 bool is_started();
 bool is_in_bad_fork();
 
-// Takes the GIL and hides the backend's own Python from Dynamo.
+// Takes the GIL and hides the backend's own Python from Dynamo, and from a capture's observer.
 class PythonScope {
  public:
   PythonScope();
@@ -38,6 +38,7 @@ class PythonScope {
   Visit visit_;
   py::gil_scoped_acquire gil_;
   py::object frame_evaluator_;
+  const bool is_hidden_from_observer_;
 };
 
 // Also sets aside the caller's modes, autocast, transforms and profiler.

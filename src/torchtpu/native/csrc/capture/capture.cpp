@@ -11,11 +11,12 @@ namespace torchtpu {
 
 Capture* Capture::of_this_thread() { return owner_ == current_thread() && !active_->is_paused_ ? active_ : nullptr; }
 
-void Capture::begin(bool seeks_padding) {
+void Capture::begin(bool seeks_padding, PyRef escape) {
   ensure_started();
   TORCH_CHECK(!active_, "tpu is already capturing, and captures cannot overlap. End the other one first.");
   at::autocast::clear_cache();  // Or a weight that was cast earlier would never be cast again.
   active_ = new Capture(seeks_padding);
+  active_->escape = std::move(escape);
   owner_ = current_thread();
   watch_origins(true);  // A later profile sees only the replays.
 }
@@ -81,6 +82,27 @@ void Capture::connect(Node& node, const std::shared_ptr<const Plan>& plan, c10::
   check_count += plan->check_count;
 }
 
+void Capture::add_mirror(const at::Tensor& original, const at::Tensor& copy) {
+  std::lock_guard lock(tape.mutex);
+  mirrors_.push_back({{original, copy}, {cell_of(original).value, cell_of(copy).value}});
+}
+
+void Capture::update_mirrors() {
+  if (mirrors_.empty() || std::exchange(is_mirroring_, true)) return;
+  const auto done = c10::make_scope_exit([&] { is_mirroring_ = false; });
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  // The copies go first, since another one may overlap with the original that they write.
+  for (int side : {1, 0}) {
+    for (size_t i = 0; i < mirrors_.size(); ++i) {
+      auto& [tensors, values] = mirrors_[i];
+      if (cell_of(tensors[side]).value == values[side]) continue;
+      written_mirrors.insert(i);
+      tensors[1 - side].copy_(tensors[side]);
+      values = {cell_of(tensors[0]).value, cell_of(tensors[1]).value};
+    }
+  }
+}
+
 void Capture::note_operands(c10::ArrayRef<c10::Scalar> numbers, c10::ArrayRef<at::Tensor> sources,
                             const at::Generator& generator) {
   const Plan& plan = *nodes.back().plan;
@@ -107,6 +129,10 @@ void Capture::note_operands(c10::ArrayRef<c10::Scalar> numbers, c10::ArrayRef<at
 void refuse_in_capture(const std::string& what, const std::string& remedy) {
   Capture* capture = Capture::current();
   if (!capture) return;
+  if (const PyRef escape = capture->escape) {
+    PlanningScope scope;
+    return void(handle(escape)(what));
+  }
   capture->has_refused = true;
   TORCH_CHECK(false, what, " cannot be captured, since a replay runs on the tpu alone. ", remedy);
 }

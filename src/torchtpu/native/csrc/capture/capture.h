@@ -5,6 +5,7 @@
 #include <ATen/core/Generator.h>
 
 #include <map>
+#include <set>
 
 #include "record/tape.h"
 
@@ -62,7 +63,8 @@ class Capture {
  public:
   // Null unless this thread is capturing, or runs the backward pass of one that is.
   static Capture* current() { return owner_.load(std::memory_order_relaxed) ? of_this_thread() : nullptr; }
-  static void begin(bool seeks_padding);
+  static bool is_under_way() { return owner_ != 0; }
+  static void begin(bool seeks_padding, PyRef escape);
   // Also puts the generators back.
   static std::unique_ptr<Capture> end();
 
@@ -76,7 +78,16 @@ class Capture {
   // For the last node. Each source is the CPU tensor of one of the numbers, or undefined.
   void note_operands(c10::ArrayRef<c10::Scalar> numbers, c10::ArrayRef<at::Tensor> sources, const at::Generator& generator);
 
+  // The step has `copy` in place of `original`, a view of a larger storage.
+  void add_mirror(const at::Tensor& original, const at::Tensor& copy);
+  // After each write: has the other of each pair follow the one that has changed.
+  void update_mirrors();
+
   const bool seeks_padding;
+  // If set, it ends the capture in place of a refusal.
+  PyRef escape;
+  // The positions of the mirrors that have been written by either name.
+  std::set<size_t> written_mirrors;
   const uint64_t storages_before = storages_made;
   std::deque<Node> nodes;
   // By the serial of the real cell.
@@ -91,10 +102,15 @@ class Capture {
 
   inline static std::atomic<ThreadId> owner_ = 0;
   inline static Capture* active_ = nullptr;
-  bool is_paused_ = false;
+  bool is_paused_ = false, is_mirroring_ = false;
+  struct Mirror {
+    std::array<at::Tensor, 2> tensors;
+    std::array<ValuePtr, 2> values;
+  };
+  std::vector<Mirror> mirrors_;
 };
 
-// Raises if this thread is capturing. `what` is the subject of a sentence.
+// If this thread is capturing, that ends or this raises. `what` is the subject of a sentence.
 void refuse_in_capture(const std::string& what, const std::string& remedy);
 
 }  // namespace torchtpu

@@ -1,6 +1,9 @@
 #include "capture/replay.h"
 
 #include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/python_hook.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <bit>
 
@@ -61,7 +64,30 @@ bool is_constant(const at::Tensor& source) {
   return source.use_count() == 1 && source.storage().use_count() == 1 && source.storage().resizable();
 }
 
-uint32_t version_on_host(const at::Tensor& tensor) { return tensor.is_cpu() && !tensor.is_inference() ? tensor._version() : 0; }
+// Python's hooks are the values of a dict, under numbers that are never used again.
+template <class InPython, class Hook>
+uint64_t with_hook(uint64_t digest, const Hook* hook) {
+  if (!hook) return digest;
+  // PyTorch does not export these types, so a dynamic cast cannot be linked.
+  if (!std::strstr(typeid(*hook).name(), "PyFunction")) return mix(digest, reinterpret_cast<uintptr_t>(hook));
+  const auto* in_python = static_cast<const InPython*>(hook);
+  PyObject* key;
+  for (Py_ssize_t next = 0; PyDict_Next(in_python->dict, &next, &key, nullptr);) digest = mix(digest, PyObject_Hash(key) + 1);
+  return digest;
+}
+
+// Those of the tensor, and of the node that accumulates its gradient.
+uint64_t digest_of_hooks(const at::Tensor& tensor) {
+  using namespace torch::autograd;
+  if (!tensor.requires_grad()) return 0;
+  uint64_t digest = with_hook<PyFunctionTensorPostAccGradHooks>(0, impl::post_acc_grad_hooks(tensor).get());
+  for (const auto& hook : impl::hooks(tensor)) digest = with_hook<PyFunctionTensorPreHook>(digest, hook.get());
+  if (const auto accumulator = impl::try_get_grad_accumulator(tensor)) {
+    for (const auto& hook : accumulator->pre_hooks()) digest = with_hook<PyFunctionPreHook>(digest, hook.get());
+    for (const auto& hook : accumulator->post_hooks()) digest = with_hook<PyFunctionPostHook>(digest, hook.get());
+  }
+  return digest;
+}
 
 }  // namespace
 
@@ -84,16 +110,17 @@ Replay::Watched::Watched(const at::Tensor& tensor)
       placement(tensor, 0),
       storage(tensor.storage().getWeakStorageImpl()),
       requires_grad(tensor.requires_grad()),
-      version(version_on_host(tensor)) {}
+      hooks(digest_of_hooks(tensor)) {}
 
 bool Replay::Watched::is_unchanged() const {
   return tensor.storage().unsafeGetStorageImpl() == storage._unsafe_get_target() && placement.describes(tensor) &&
-         tensor.requires_grad() == requires_grad && version_on_host(tensor) == version;
+         tensor.requires_grad() == requires_grad && (!requires_grad || digest_of_hooks(tensor) == hooks);
 }
 
 Replay::Replay(std::vector<at::Tensor> given, std::vector<at::Tensor> results, const std::vector<Leaf>& leaves) {
   const std::unique_ptr<Capture> capture = Capture::end();
   has_refused_ = capture->has_refused;
+  written_mirrors_ = capture->written_mirrors;
   operations_ = std::move(capture->operations);
   for (const auto& [leaf, old] : leaves) {
     using Fate = Gradient::Fate;
@@ -173,7 +200,8 @@ void Replay::plan(Capture& capture) {
   plan_ = plan;
 }
 
-void Replay::watch(const std::vector<at::Tensor>& tensors) {
+void Replay::watch(const std::vector<at::Tensor>& tensors, std::vector<at::Tensor> written, std::vector<size_t> written_given) {
+  versioned_ = std::move(written), versioned_given_ = std::move(written_given);
   for (const at::Tensor& tensor : tensors) watched_.emplace_back(tensor);
 }
 
@@ -225,7 +253,9 @@ Scalars Replay::next_scalars(const std::vector<std::pair<size_t, double>>& numbe
   }
   for (const auto& [site, number] : numbers) write_number(scalars, operations_.numbers.at(site), number);
   for (GeneratorUse& use : operations_.generators) {
-    std::lock_guard lock(use.generator.mutex());
+    // A capture that seeding ends is within the generator's lock already.
+    std::unique_lock lock(use.generator.mutex(), std::defer_lock);
+    if (!is_first) lock.lock();
     use.seed = use.generator.current_seed(), use.first_offset = use.generator.get_offset();
     use.generator.set_offset(use.first_offset + use.distance);
   }
@@ -238,7 +268,8 @@ Scalars Replay::next_scalars(const std::vector<std::pair<size_t, double>>& numbe
 }
 
 std::vector<at::Tensor> Replay::append(const std::vector<at::Tensor>& given,
-                                       const std::vector<std::pair<size_t, double>>& numbers, bool is_first) {
+                                       const std::vector<std::pair<size_t, double>>& numbers, bool is_first,
+                                       const PyRef& undo) {
   ensure_started();
   refuse_in_capture("A replay", "Capture the function itself.");
   std::vector<c10::Storage> storages;
@@ -272,15 +303,23 @@ std::vector<at::Tensor> Replay::append(const std::vector<at::Tensor>& given,
     node.scalars = std::move(scalars);
     node.origin = std::move(origin);
     connect_in_doubt(node, plan_, cells, [&](int binding) { return &storages[binding]; });
-    if (!replaced_leaves_->empty()) add_undo([leaves = replaced_leaves_](int64_t) {
-      for (const WeakTensor& leaf : *leaves) set_gradient(leaf, {});
-    });
+    if (undo || !replaced_leaves_->empty()) {
+      add_undo(node.undo = [undo, leaves = replaced_leaves_](int64_t position) {
+        for (const WeakTensor& leaf : *leaves) set_gradient(leaf, {});
+        if (undo) call_undo(undo, position);
+      });
+    }
     tape.finish_replay();
   }
   ++counters.ops, ++counters.iteration;
 
   std::vector<at::Tensor> results;
   if (is_first) return results;
+  // Or autograd would not notice that a tensor which it has saved is overwritten.
+  for (const at::Tensor& tensor : versioned_) tensor.unsafeGetTensorImpl()->bump_version();
+  for (size_t position : versioned_given_) {
+    if (!given[position].is_inference()) given[position].unsafeGetTensorImpl()->bump_version();
+  }
   for (const Placement& result : results_) {
     results.push_back(tensor_on(storages[result.binding], result.dtype, result.sizes, result.strides, result.offset));
     if (result.is_conj) results.back()._set_conj(true);
@@ -300,12 +339,11 @@ void Replay::set_gradients(std::vector<at::Tensor>& results) const {
   }
 }
 
-std::vector<size_t> Replay::written_given() const {
-  std::vector<size_t> positions;
-  for (size_t i = 0; i < given_.size(); ++i) {
-    if (bindings_[given_[i].binding].is_written) positions.push_back(i);
-  }
-  return positions;
+bool Replay::writes(const at::Tensor& tensor) const {
+  const auto is_it = [&](const Binding& binding) {
+    return binding.is_written && binding.kind == Binding::Kind::Fixed && binding.storage._unsafe_get_target() == storage_of(tensor);
+  };
+  return std::ranges::any_of(bindings_, is_it);
 }
 
 py::object Replay::fingerprint() const {

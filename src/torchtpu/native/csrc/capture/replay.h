@@ -14,13 +14,14 @@ class Replay {
   // Ends this thread's capture.
   Replay(std::vector<at::Tensor> given, std::vector<at::Tensor> results, const std::vector<Leaf>& leaves);
 
-  void watch(const std::vector<at::Tensor>& tensors);
+  void watch(const std::vector<at::Tensor>& tensors, std::vector<at::Tensor> written, std::vector<size_t> written_given);
   void let_go();
   bool fits(const std::vector<at::Tensor>& given) const;
   std::vector<at::Tensor> append(const std::vector<at::Tensor>& given, const std::vector<std::pair<size_t, double>>& numbers,
-                                 bool is_first);
+                                 bool is_first, const PyRef& undo);
 
-  std::vector<size_t> written_given() const;
+  bool writes(const at::Tensor& tensor) const;
+  const std::set<size_t>& written_mirrors() const { return written_mirrors_; }
   py::object fingerprint() const;
   py::object segment() const;
   bool has_refused() const { return has_refused_; }
@@ -56,7 +57,7 @@ class Replay {
     Placement placement;
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;
     bool requires_grad;
-    uint32_t version;
+    uint64_t hooks;
   };
 
   // A leaf's old gradient is one more given tensor, and its new one is one more result.
@@ -78,6 +79,8 @@ class Replay {
   std::unordered_map<const c10::StorageImpl*, size_t> numbering_;
   std::vector<Placement> given_, results_;
   std::vector<Watched> watched_;
+  std::vector<at::Tensor> versioned_;
+  std::vector<size_t> versioned_given_;
   std::vector<Gradient> gradients_;
   // Those that get a new gradient, which a failed check takes away again.
   std::shared_ptr<std::vector<WeakTensor>> replaced_leaves_ = std::make_shared<std::vector<WeakTensor>>();
@@ -86,6 +89,7 @@ class Replay {
   std::vector<BufferType> input_types_;
   Operations operations_;
   bool has_refused_;
+  std::set<size_t> written_mirrors_;
 };
 
 }  // namespace torchtpu

@@ -249,6 +249,7 @@ at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool non_blocking
   if (target.device().type() != kDeviceType) copy_to_host(target, source, non_blocking);
   else if (source.device().type() != kDeviceType) copy_to_device(target, source);
   else copy_on_device(target, source);
+  if (Capture* capture = Capture::current()) capture->update_mirrors();
   limit_undos();
   return target;
 }

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "capture/capture.h"
+#include "launch/failures.h"
 #include "launch/launcher.h"
 #include "record/doubt.h"
 
@@ -39,7 +40,10 @@ struct Pass {
     }
     // A pass within another, as checkpointing makes, must not stop that one halfway.
     if (settings.is_spmd || torch::autograd::get_current_node()) return;
-    if (settings.mode == Mode::Fused || find_doubt()) settle();
+    std::unique_lock lock(tape.mutex);
+    const bool may_have_failed = tape.fuses(current_thread()) || current_doubt();
+    lock.unlock();
+    if (may_have_failed) settle();
   }
 
   UndoAction undo;

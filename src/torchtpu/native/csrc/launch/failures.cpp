@@ -245,6 +245,13 @@ void raise_unreported() {
   read_checks();  // Later ones may have failed because of this one, and must not be raised again.
   const ThreadId thread = current_thread();
   const FailurePtr unlaunched = unreported_launch_failure(thread);
+  std::vector<UndoAction> undos;
+  if (unlaunched) {
+    for (const FailurePtr& failure : unreported[thread]) {
+      for (UndoAction& undo : std::exchange(failure->undos, {})) undos.push_back(std::move(undo));
+    }
+  }
+  for (auto undo = undos.rbegin(); undo != undos.rend(); ++undo) (*undo)(-1);
   const FailurePtr first = take_unreported({thread, kAnyThread}), undone = end_doubt();
   if (unlaunched) discard_gradients_made_after(*unlaunched->storages_before);
   if (undone) discard_gradients_made_after(doubt->storages_before_failure);

@@ -17,6 +17,8 @@ struct Failure {
   uint64_t number;
   // To its own thread, and to any.
   bool is_reported = false, has_been_raised = false;
+  // Of the nodes that it kept from being launched, in their order.
+  std::vector<std::function<void(int64_t)>> undos;
 };
 
 // Keeps the error until its thread asks.

@@ -95,6 +95,7 @@ void execute(const Segment& segment, Executable& executable) {
 // Fails the node's results, but gives what it wrote their old contents if they are older than the failure.
 void abandon(const Node& node, const FailurePtr& failure) {
   for (const ValuePtr& output : node.outputs) fail(*output, failure);
+  if (node.undo) failure->undos.push_back(node.undo);
   const auto writes = node.replaced;
   pop();
   for (const Node::Replaced& write : writes) {

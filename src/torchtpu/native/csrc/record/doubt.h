@@ -9,6 +9,11 @@ namespace torchtpu {
 // Gets the position of the failed check within the node before it, or -1 if an earlier node failed.
 using UndoAction = std::function<void(int64_t)>;
 
+inline void call_undo(const PyRef& action, int64_t position) {
+  PythonScope scope;
+  handle(action)(position);
+}
+
 struct Doubt {
   struct Undo {
     uint64_t checks_before;

@@ -5,6 +5,7 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/native/Resize.h>
 #include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 
@@ -221,10 +222,11 @@ bool is_forward_pass(const Call& call) {
 }
 
 // PyTorch's formulas for gradients use only the indices that the forward pass has checked.
-// No Python runs on autograd's thread while they do. It takes the GIL.
+// No Python runs between autograd's engine and them. It takes the GIL.
 bool is_in_gradient_formula() {
   PythonScope scope;
-  return repeats_checks || !PyEval_GetFrame();
+  const py::handle frame(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  return repeats_checks || !frame || field<std::string>(frame.attr("f_code"), "co_name") == "_engine_run_backward";
 }
 
 // Returns whether a segment is now due.
@@ -330,7 +332,9 @@ uint64_t ambient_settings() {
   const at::Context& context = at::globalContext();
   return KeyHash()({c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled(), at::autocast::is_autocast_enabled(kDeviceType),
                     static_cast<int64_t>(at::autocast::get_autocast_dtype(kDeviceType)), static_cast<int64_t>(matmul_precision()),
-                    static_cast<int64_t>(c10::get_default_dtype_as_scalartype()), context.deterministicAlgorithms()});
+                    static_cast<int64_t>(c10::get_default_dtype_as_scalartype()), context.deterministicAlgorithms(),
+                    context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(), context.userEnabledMathSDP(),
+                    context.userEnabledOverrideableSDP(), torch::autograd::AnomalyMode::is_enabled()});
 }
 
 void forget_unsettled_plans() {
@@ -456,6 +460,7 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
 
     bump_versions_in_lists(op.schema(), arguments);
     if (is_due) launch_due();
+    if (Capture* capture = Capture::current()) capture->update_mirrors();
     limit_undos();
     return replace_arguments(*plan, call, created, arguments.size(), *stack);
   }

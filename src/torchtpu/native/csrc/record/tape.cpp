@@ -66,7 +66,7 @@ bool Tape::finish_node() {
   if (node.in_graph && !node.plan->runs_alone) return false;
   // Fusion changes rounding, and ranks that diverge fuse differently.
   const bool must_round_alike = node.is_replicated && !in_backward;
-  const bool runs_alone = settings.mode != Mode::Fused || node.plan->runs_alone || must_round_alike;
+  const bool runs_alone = !fuses(node.thread) || node.plan->runs_alone || must_round_alike;
   // Cutting after a backward pass frees its activations before the next forward pass runs.
   if (runs_alone || node.follows_backward) {
     end_segment(nodes_.size() - 1);

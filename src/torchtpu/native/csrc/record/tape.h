@@ -3,6 +3,7 @@
 
 #include <array>
 #include <deque>
+#include <unordered_set>
 
 #include "cache.h"
 #include "record/plan.h"
@@ -88,6 +89,8 @@ struct Node {
   bool follows_backward = false, is_replicated = false, in_graph = false;
   // Why its collectives could not be launched. Its peers would not follow it in a second attempt.
   PyRef refusal;
+  // Of a replay: takes back what the host did for it, if it cannot be launched.
+  std::function<void(int64_t)> undo;
   // Only while origins are watched.
   PyRef origin;
 };
@@ -122,6 +125,11 @@ class Tape {
   bool has_queue() const { return queued_ > 0; }
   // Whether the storage is older than some op that is neither launched nor queued.
   bool has_deferred_op_after(uint64_t storage) const;
+
+  // Whether the thread's ops are fused. It needs the mutex.
+  bool fuses(ThreadId thread) const { return settings.mode == Mode::Fused || fusing_threads.contains(thread); }
+  // Those that run a captured step's Python.
+  std::unordered_set<ThreadId> fusing_threads;
 
   // Whether a backward pass has run since the last optimizer step.
   std::atomic<bool> has_gradients = false;
