@@ -83,7 +83,7 @@ class Scaled(torch.autograd.Function):
         return gradient * ctx.read(), None
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(3, 3), nn.Tanh()).to(device)
+model = nn.Sequential(nn.Linear(3, 3), nn.Tanh()).double().to(device)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 """
 
@@ -242,7 +242,8 @@ def _run(step, device, wrap):
         function, results, replayed = wrap(names["make_step"]()), [], []
         for call in range(CALLS):
             names["before"](call)
-            x = torch.randn(2, 3, generator=torch.Generator().manual_seed(call)).to(device)
+            x = torch.randn(2, 3, generator=torch.Generator().manual_seed(call))
+            x = x.double().to(device)  # Some steps blow float32's rounding up.
             torch.tpu.reset_stats()
             result = function(x, names["box"])
             replayed.append(torch.tpu.stats().ops == 1)
@@ -261,7 +262,7 @@ def check(step):
         warnings.filterwarnings("ignore", "The captured step|Full backward hook")
         actual, replayed = _run(step, "tpu", torch.tpu.capture)
     describe = lambda text: f"{text}\nSeed {step.seed}:\n{step.source}"  # noqa: E731
-    limits = {"rtol": 1e-3, "atol": 1e-4, "check_device": False, "equal_nan": True}
+    limits = {"rtol": 1e-6, "atol": 1e-6, "check_device": False, "equal_nan": True}
     torch.testing.assert_close(actual, expected, msg=describe, **limits)
     return sum(replayed)
 

@@ -94,6 +94,28 @@ def test_a_setting_that_only_flex_attentions_function_reads():
     compare(job)
 
 
+@pytest.mark.filterwarnings("error:The captured step")
+def test_the_gradients_of_weights_that_are_frozen_between_calls():
+    def job(wrap):
+        thawed, frozen = (nn.Parameter(batch(), requires_grad=False) for _ in range(2))
+        optimizer = optim.SGD([frozen], 0.1)
+
+        @wrap
+        def step(x):
+            thawed.requires_grad_().mul(x).sum().backward()
+            thawed.requires_grad_(False)
+            optimizer.step()
+
+        gradients = []
+        for number in range(10):
+            thawed.grad, frozen.grad = None, batch() if number > 4 else None
+            step(batch())
+            gradients.append(thawed.grad)
+        return gradients, frozen
+
+    compare(job)
+
+
 def _milestones(state, x):
     state.count += 1
     return x * 2 if state.count in {10, 15} else x + 1

@@ -382,3 +382,12 @@ def test_an_argument_that_is_always_new_is_pointed_out():
         for rate in range(20):
             assert_same(step(x, rate / 2), x * (rate / 2))
     assert ["as a tensor" in str(warning.message) for warning in caught] == [True]
+
+
+def test_calls_that_are_all_first_ones_are_fused():
+    step, x = torch.tpu.capture(lambda x, rate: (x * rate + 1).sin()), batch()
+    for rate in range(2, 10):
+        torch.tpu.wait_for_compiles()
+        torch.tpu.reset_stats()
+        step(x, rate / 7)
+    assert torch.tpu.stats().launches == 1

@@ -47,7 +47,7 @@ def note(state: State, function: Any, args: Sequence[Any], kwargs: dict[str, Any
         return _note_cached(state, function, args, kwargs)
     if type(call := state.attribute(kind, "__call__")) is types.FunctionType:
         return None
-    if kind.__name__ == "instancemethod" or kind is staticmethod:
+    if natives.is_pybind_method(function) or kind is staticmethod:
         return note(state, function.__func__, args, kwargs)
     if call is not ABSENT and kind_of(kind) is not Kind.NOWHERE:
         raise _unknown(function)

@@ -137,10 +137,13 @@ class Guards:
 
     def _compare_gradients(self, state: State) -> None:
         self.leaves, self._wrapped = [], []
-        for leaf, name, _, old in state.tensors.values():
-            if not (leaf.requires_grad and leaf.is_leaf):
+        for leaf, name, _, is_leaf, old in state.tensors.values():
+            if not is_leaf:
                 if leaf.requires_grad and core().captured_so_far()[2]:
                     self._refuse(f"uses {name}, whose autograd graph is older than the step")
+                continue
+            # A step may thaw a weight only for a while, and an optimizer steps a frozen one too.
+            if not (leaf.requires_grad or leaf.grad is not old or id(leaf) in state.with_used_grad):
                 continue
             grads = [grad for grad in (old, leaf.grad) if grad is not None]
             if all(map(is_plain_tensor, grads)):

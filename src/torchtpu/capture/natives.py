@@ -101,6 +101,10 @@ def _kind_of(kind: type) -> Kind:
 kind_of: Callable[[Any], Kind] = functools.lru_cache(maxsize=4096)(_kind_of)
 
 
+def is_pybind_method(member: Any) -> bool:
+    return type(member).__name__ == "instancemethod"
+
+
 def is_binding(kind: type) -> bool:
     """What pybind11 binds each of its functions to."""
     return kind.__name__.startswith(("pybind11_detail_function_record", "PyCapsule"))
@@ -114,7 +118,7 @@ def native_base(kind: type) -> type:
 def _is_native(kind: type) -> bool:
     def is_its_own(member: Any) -> bool:
         is_method = type(member) in C_FUNCTIONS and getattr(member, "__objclass__", None) is kind
-        return is_method or type(member).__name__ == "instancemethod"
+        return is_method or is_pybind_method(member)
 
     return not can_change(kind) or any(map(is_its_own, vars(kind).values()))
 

@@ -101,6 +101,7 @@ class OldTensor(NamedTuple):
     tensor: torch.Tensor
     name: str
     version: int
+    is_leaf: bool
     grad: torch.Tensor | None
 
 
@@ -140,6 +141,7 @@ class State:
         self.containers: dict[int, Container] = {}
         self.probes: dict[Hashable, Probe] = {}
         self.tensors: dict[int, OldTensor] = {}
+        self.with_used_grad: set[int] = set()
         # The ids of the tensors that may be new in each call.
         self.given: set[int] = set()
         # The functions by which it has read PyTorch's settings.
@@ -192,9 +194,9 @@ class State:
             self.find(value, name)
 
     def _find_tensor(self, tensor: torch.Tensor, name: str) -> None:
-        is_leaf = tensor.requires_grad and tensor.is_leaf
+        is_leaf = tensor.is_leaf
         grad = tensor.grad if is_leaf else None
-        self.tensors[id(tensor)] = OldTensor(tensor, name, version_of(tensor), grad)
+        self.tensors[id(tensor)] = OldTensor(tensor, name, version_of(tensor), is_leaf, grad)
         if tensor.requires_grad:
             for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
                 self.find(hooks, f"a hook of {name}")
@@ -260,8 +262,8 @@ class State:
         is_module = issubclass(kind, types.ModuleType)
         if id(owner) in self.given and name in vars(owner) and not name.startswith("_"):
             raise Unseen(f"uses the attribute {name} of a tensor that it is given")
-        if type(member) is property and type(member.fget) is not types.FunctionType:
-            self.use(member.fget)
+        if type(member) is property and not natives.is_pybind_method(member.fget):
+            self.use(member.fget)  # If it is written in C, no frame will show what it reads.
         if issubclass(kind, type) or not (is_module or id(owner) in self.names):
             return member
         state = kind_of(kind)
@@ -288,7 +290,9 @@ class State:
         is_member = type(member) is types.MemberDescriptorType
         is_slot = is_member and natives.can_change(member.__objclass__)
         if member.__objclass__ is torch._C.TensorBase:  # A replay watches its layout and hooks.
-            if name in _TENSOR_ATTRIBUTES:
+            if name == "grad":
+                self.with_used_grad.add(id(owner))
+            elif name in _TENSOR_ATTRIBUTES:
                 self.probe((id(owner), name), functools.partial(getattr, owner, name), label)
         elif is_slot or name in _SETTABLE_IN_C:
             return self.place(owner, name, label, is_attribute=True)

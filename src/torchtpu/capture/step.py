@@ -162,8 +162,10 @@ class CapturedStep:
             core().launch_due()
 
     def _run_first(self, kind: _Kind, arguments: Arguments) -> Any:
+        # Its ops would not come again to repay fused programs, unless every call is a first one.
+        run = self._run_fused if self._new_kinds > 2 else self._run
         with host_work.switched(False):  # As in a recording, so that the planner sees each size.
-            result = self._run(arguments)
+            result = run(arguments)
         kind.written.update(arguments.written())
         return result
 
