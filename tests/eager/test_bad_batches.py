@@ -192,6 +192,14 @@ def test_a_kernel_in_place_after_a_bad_index_is_skipped():
     assert x.tolist() == [1, 1, 1]
 
 
+def test_a_backward_pass_keeps_no_hold_on_its_leaves(mode):
+    for _ in range(20):
+        weight, other = (nn.Parameter(torch.ones(3).to("tpu")) for _ in range(2))
+        weight[GOOD.to("tpu")].sum().backward()
+        torch.utils.swap_tensors(weight, other)
+        assert other.grad.tolist() == [1, 2, 1]
+
+
 def test_what_is_kept_for_undoing_stays_small():
     table, weights = torch.ones(3).to("tpu"), [torch.ones(2**21).to("tpu") for _ in range(16)]
     torch.tpu.synchronize()

@@ -27,7 +27,7 @@ class Graph:
     def capture_begin(self) -> None:
         if self._replay:
             raise RuntimeError("This graph is already captured. Call reset(), or make a new one.")
-        core().begin_capture(False, None)
+        core().begin_capture(False)
         self._capturing = contextlib.ExitStack()
         self._capturing.enter_context(optimizer_steps.captured(self._before_optimizer))
 

@@ -83,7 +83,9 @@ class Core(Protocol):
 
     # Captures
     def register_graph(self) -> None: ...
-    def begin_capture(self, seeks_padding: bool, escape: Callable[[str], None] | None, /) -> None:
+    def begin_capture(
+        self, seeks_padding: bool, escape: Callable[[str], None] | None = None, /
+    ) -> None:
         """This thread's ops, and those of its backward passes, are kept and not run. In place of a
         refusal, `escape` is told what cannot be captured, and must end the capture."""
     def add_mirror(self, original: torch.Tensor, copy: torch.Tensor, /) -> None:

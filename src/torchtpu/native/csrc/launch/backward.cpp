@@ -34,9 +34,10 @@ UndoAction gradients_as_they_are() {
 
 struct Pass {
   void end() {
-    if (undo) {
+    // The pass outlives backward(), and PyTorch cannot swap a tensor to which there is a weak reference.
+    if (const UndoAction taken = std::exchange(undo, nullptr)) {
       std::lock_guard lock(tape.mutex);
-      add_undo(undo);
+      add_undo(taken);
     }
     // A pass within another, as checkpointing makes, must not stop that one halfway.
     if (settings.is_spmd || torch::autograd::get_current_node()) return;
