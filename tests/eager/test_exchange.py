@@ -51,10 +51,9 @@ def test_what_cannot_cross_is_refused():
     with pytest.raises(IndexError):
         torchtpu.to_jax(torch.ones(2).to("tpu")[torch.tensor([5]).to("tpu")])
     x = torch.ones(1).to("tpu")
-    step = torch.tpu.capture(lambda: torchtpu.to_jax(x).size)
-    step()
-    with pytest.raises(RuntimeError, match="cannot be captured"):
-        step()
+    step = torch.tpu.capture(lambda: float(torchtpu.to_jax(x.add_(1))[0]))
+    with pytest.warns(UserWarning, match="needs the host for giving a tensor to JAX"):
+        assert [step() for _ in range(5)] == [2, 3, 4, 5, 6]
 
 
 def test_a_tensor_on_a_queue_arrives_as_a_copy(tmp_path):
