@@ -215,7 +215,7 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("register_graph", register_graph);
   module.def("begin_capture", torch::wrap_pybind_function([](bool seeks_padding, py::object escape) {
     Capture::begin(seeks_padding, escape.is_none() ? nullptr : hold(escape));
-  }), py::arg("seeks_padding"), py::arg("escape") = py::none());
+  }), py::arg(), py::arg() = py::none());
   module.def("add_mirror", [](const at::Tensor& original, const at::Tensor& copy) { Capture::current()->add_mirror(original, copy); });
   module.def("is_any_capturing", Capture::is_under_way);
   define("exchange_fuses", exchange_fuses);
