@@ -69,22 +69,18 @@ class Arguments:
             self.tensors[index] = original.to("tpu", copy=True)
         vars(self.tensors[index]).update(vars(original))
 
-    def mirrored(self) -> list[torch.Tensor]:
-        """The caller's views on the device, of which the step gets copies."""
-        return [original for original in self._originals.values() if not original.is_cpu]
+    def mirrored(self) -> dict[int, torch.Tensor]:
+        """By position, the caller's views on the device, of which the step gets copies."""
+        return {at: original for at, original in self._originals.items() if not original.is_cpu}
 
     def mirror(self) -> None:
         """Within a capture, so that no write is missed by the other name."""
-        self._mirrors = [at for at, original in self._originals.items() if not original.is_cpu]
-        for index in self._mirrors:
-            core().add_mirror(self._originals[index], self.tensors[index])
-
-    def positions_of_mirrors(self, numbers: Collection[int]) -> list[int]:
-        return [self._mirrors[number] for number in numbers]
+        for index, original in self.mirrored().items():
+            core().add_mirror(original, self.tensors[index])
 
     def rejoin(self) -> None:
         """Where no capture keeps them in step, each copy becomes its view again."""
-        for index in [at for at, original in self._originals.items() if not original.is_cpu]:
+        for index in self.mirrored():
             self.tensors[index].data = self._originals.pop(index)
 
     def written(self) -> list[int]:
@@ -98,11 +94,9 @@ class Arguments:
 
     def show_to(self, state: State) -> None:
         state.given.update(map(id, self.tensors))
-        for leaf in self._leaves:
-            if not isinstance(leaf, PLAIN) and (
-                id(leaf) in map(id, self.objects) or isinstance(leaf, np.ndarray)
-            ):
-                state.find(leaf, "an argument")
+        arrays = (leaf for leaf in self._leaves if isinstance(leaf, np.ndarray))
+        for leaf in (*self.objects, *arrays):
+            state.find(leaf, "an argument")
 
     def unpacked(self) -> tuple[Any, dict[str, Any]]:
         """To call the function with."""

@@ -181,6 +181,8 @@ class Tracer(TorchFunctionMode):
             return
         self._expect_settings(optimizer)
         self.undos.append(host_state.saved(optimizer))
+        self._state.is_in_optimizer = True
+        self._in_step.callback(setattr, self._state, "is_in_optimizer", False)
         first_counter = len(self.counters)
         values = (value for state in optimizer.state.values() for value in state.values())
         self.counters += filter(_is_host_scalar, values)
@@ -197,8 +199,6 @@ class Tracer(TorchFunctionMode):
         counters = range(first_counter, len(self.counters))
         self.stepped.append(Stepped(optimizer, core().captured_so_far()[3], counters))
         self._in_step.enter_context(self)
-        self._state.is_in_optimizer = True
-        self._in_step.callback(setattr, self._state, "is_in_optimizer", False)
 
     def _after_step(self, _: Optimizer) -> None:
         self._depth -= 1
@@ -208,7 +208,6 @@ class Tracer(TorchFunctionMode):
     @contextlib.contextmanager
     def _traced_setting(self, group: dict[str, Any], name: str) -> Iterator[None]:
         value, read = group[name], self._program.call
-        self._state.is_in_optimizer = True
         self._state.place(group, name, f"the optimizer's {name}")
         traced = group[name] = (
             tuple(read(_item, group, name, index) for index in range(len(value)))

@@ -149,7 +149,8 @@ class Recording:
         self._results = []
 
     def _run_first(self, arguments: Arguments, undos: Undos) -> None:
-        self.aliased = arguments.positions_of_mirrors(self._replay.written_mirrors())
+        mirrors = [*arguments.mirrored()]
+        self.aliased = [mirrors[number] for number in self._replay.written_mirrors()]
         if self.aliased:
             self.obstacle = self.obstacle or "it writes a part of a tensor that it is given"
         self._replay.append([], [], True, self._undo(undos))
@@ -170,7 +171,7 @@ class Recording:
         """The tensors to replay it on, or else what has changed."""
         if changed := self._guards.change(arguments.objects):
             return changed
-        if any(map(self._replay.writes, arguments.mirrored())):
+        if any(map(self._replay.writes, arguments.mirrored().values())):
             return "it writes a part of a tensor that it is given"
         given = arguments.tensors + self._guards.carried()
         if not (all(map(torch.is_tensor, given)) and self._replay.fits(given)):

@@ -132,7 +132,7 @@ class CapturedStep:
             elif (numbers := recording.numbers()) is not None:
                 attempts.in_vain = 0
                 return recording.replay(arguments, given, numbers)
-        given = ""
+        given = ""  # Or the tensors that the step replaces would outlive its recording.
         if core().is_any_capturing() or not _recording.acquire(blocking=False):
             arguments.rejoin()
             return self._run_fused(arguments)
