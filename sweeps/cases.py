@@ -13,7 +13,7 @@ import torch
 
 import torchtpu  # noqa: F401
 from sweeps.compare import CpuIsLessAccurate
-from torchtpu.eager import host_work
+from torchtpu.planning import known_values
 
 # The checks that try all their samples, and not a choice of them.
 RUN_WHOLE = "errors|float32"
@@ -70,7 +70,7 @@ def run_case(case, most_samples, seed=0, verbose=False):
     torch.tpu.reset_stats()
     status, message, count = "pass", "", 0
     # The samples are small, so the host would work out most of those on integers.
-    with warnings.catch_warnings(), host_work.switched(case.suite == "fuzz"):
+    with warnings.catch_warnings(), known_values.switched(case.suite == "fuzz"):
         warnings.simplefilter("ignore")
         trials = list(case.trials())
         random.Random(case_seed).shuffle(trials)

@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from sweeps import report
-from torchtpu.eager import startup
+from torchtpu.device import startup
 from torchtpu.graph import interpreter
 from torchtpu.graph.rules import rule_for
 from torchtpu.ops.kit import table

@@ -7,14 +7,14 @@ import torch
 from sweeps import operators
 from sweeps.cases import Case, NotApplicable, on_cpu
 from sweeps.compare import copied, tensors_in
-from torchtpu.eager import host_work
+from torchtpu.planning import known_values
 
 _COMPOSED = ("__getitem__", "ones_like", "full", "zeros", "diff", "count_nonzero", "to", "tile")
 
 
 def cases():
     for suite, info in operators.entries():
-        if info.name in (*host_work.FAMILIES, *_COMPOSED):
+        if info.name in (*known_values.FAMILIES, *_COMPOSED):
             for dtype in (torch.int64, torch.int8, torch.uint8, torch.bool):
                 if dtype in info.supported_dtypes("cpu"):
                     trials = functools.partial(operators.trials, info, _run, dtype)
@@ -26,7 +26,7 @@ def _run(info, call, sample):
     on_cpu(info.op, *args, **kwargs)
 
     def results(is_on):
-        with host_work.switched(is_on):
+        with known_values.switched(is_on):
             args, kwargs = operators.on_device(info, call)
             return [(x.shape, x.cpu()) for x in tensors_in(info.op(*args, **kwargs))]
 

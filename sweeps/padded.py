@@ -14,7 +14,7 @@ from sweeps.compare import assert_agree, copied, doubled, tensors_in
 from torchtpu.native import core
 from torchtpu.ops.kit import extents
 from torchtpu.ops.kit.numerics import is_exact
-from torchtpu.shapes import planning
+from torchtpu.shapes import padded_plans
 from torchtpu.shapes.recipe import ArgumentLayout
 from torchtpu.shapes.repadding import repad
 
@@ -45,15 +45,15 @@ def poisoned():
     """Gives the ops that had padded plans."""
     planned = []
 
-    def plan(signature, *rest, original=planning.plan):
+    def plan(signature, *rest, original=padded_plans.plan):
         found = original(signature, *rest)
         planned.extend([signature.rule.op] if found else [])
         return found
 
-    own_digest = functools.partial(planning.digest, "poisoned")  # So they share no program.
+    own_digest = functools.partial(padded_plans.digest, "poisoned")  # So they share no program.
     with (
         torch.tpu.set_dynamic_shapes(True),
-        mock.patch.multiple(planning, plan=plan, digest=own_digest),
+        mock.patch.multiple(padded_plans, plan=plan, digest=own_digest),
         mock.patch.object(ArgumentLayout, "read", _read_with_poison),
     ):
         core().forget_unsettled_plans()

@@ -10,10 +10,12 @@ import torch
 from sweeps import operators
 from sweeps.cases import Case, NotApplicable, on_cpu
 from sweeps.compare import copied, tensors_in
-from torchtpu.eager import host_work, startup, tiers
+from torchtpu.device import startup
+from torchtpu.planning import known_values
 from torchtpu.preflight import phantoms
 from torchtpu.preflight.ledger import Ledger, observing
 from torchtpu.preflight.levels import Level, best_level
+from torchtpu.programs import tiers
 from torchtpu.runtime import transfers
 from torchtpu.runtime.chips import chip_named
 from torchtpu.runtime.statistics import totals
@@ -61,7 +63,7 @@ def launches_of(work, chip="v6e", computes=True):
     run = tiers.choose_and_wait if computes else phantoms.choose_executable
     choose = observing(run, _ledger(chip), launched.setdefault)
     hooks = startup.replaced_hooks(choose_executable=choose, download=_download_unless_phantom)
-    with hooks, host_work.switched(False):
+    with hooks, known_values.switched(False):
         work()
     return list(launched)
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torchtpu.eager import tiers
-from torchtpu.eager.kept import Kept
 from torchtpu.native import core
+from torchtpu.programs import tiers
+from torchtpu.programs.kept import Kept
 
 
 def skip_on_torch_2_11(reason):

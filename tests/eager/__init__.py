@@ -1,1 +1,1 @@
-"""Tensors, modes, errors and caches, as eager code meets them."""
+"""Tensors, gradients and errors, as eager code meets them."""

@@ -11,8 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from tests.helpers import assert_same, on_both, warm_up
-from torchtpu.eager import startup, tiers
+from torchtpu.device import startup
 from torchtpu.graph.program import Program
+from torchtpu.programs import tiers
 from torchtpu.runtime import compiler
 
 WAYS = ("strict", "fused", "compiled", "captured")

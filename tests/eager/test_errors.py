@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import assert_same, bounds, warm_up
-from torchtpu.eager import startup, tiers
+from torchtpu.device import startup
+from torchtpu.programs import tiers
 from torchtpu.runtime import compiler
 
 UNSEEN_LENGTHS = itertools.count(7001)

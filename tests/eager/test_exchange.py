@@ -8,7 +8,7 @@ import torch
 
 import torchtpu
 from tests.helpers import assert_same, run_python
-from torchtpu.eager import startup
+from torchtpu.device import startup
 
 VIEWS = [torch.clone, torch.t, lambda x: x[1:, None, ::2], lambda x: x[1, 2], lambda x: x[:0]]
 

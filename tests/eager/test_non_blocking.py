@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 from tests.helpers import assert_same
-from torchtpu.eager import startup
+from torchtpu.device import startup
 from torchtpu.runtime import transfers
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="there such copies wait")

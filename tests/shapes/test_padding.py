@@ -12,7 +12,7 @@ from torch import nn
 from sweeps import tpu
 from sweeps.padded import poisoned
 from tests.helpers import assert_same, bounds, compiles_of, error_of_python, on_both, run_python, to
-from torchtpu.eager import startup
+from torchtpu.device import startup
 from torchtpu.shapes.buckets import bucket
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.helpers import assert_same, bounds, compiles_of, run_python
-from torchtpu.eager import startup
+from torchtpu.device import startup
 
 FINE_TUNING = """
     import peft, torch, transformers, torchtpu

@@ -1,6 +1,7 @@
 """`torch.accelerator.Graph` on `tpu`: `protocol.Graph`."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,16 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpu.capture.optimizers import settings_of
-from torchtpu.eager import host_state, optimizer_steps, startup
 from torchtpu.native import core
-from torchtpu.native.protocol import Replay
+from torchtpu.native.protocol import Replay, Segment
+from torchtpu.programs import host_state, optimizer_steps
 
 _OR_CAPTURE = "Or use torch.tpu.capture(step), which takes any optimizer and schedule."
 
 
 class Graph:
-    def __init__(self, keep_graph: bool) -> None:
-        self._keeps_graph = keep_graph
+    def __init__(self, keep_graph: bool, start_compile: Callable[[Segment], object]) -> None:
+        self._keeps_graph, self._start_compile = keep_graph, start_compile
         self._replay: Replay | None = None
         self._capturing: contextlib.ExitStack | None = None
         self._settings: dict[Optimizer, Any] = {}
@@ -49,7 +50,7 @@ class Graph:
     def instantiate(self) -> None:
         """Starts the compile, for which the first replay waits."""
         if segment := self._captured().segment():
-            startup.hooks().choose_executable(segment)
+            self._start_compile(segment)
 
     def replay(self) -> None:
         replay = self._captured()

@@ -24,7 +24,7 @@ _PASSING = (
     "torchtpu.integrations.",
     "torchtpu.device.capturing",
     "torchtpu.device.distributed",
-    "torchtpu.eager.optimizer_steps:_outside_step",
+    "torchtpu.programs.optimizer_steps:_outside_step",
     "torch._dynamo.eval_frame",
     "torch._dynamo.external_utils",
     "torch._compile",

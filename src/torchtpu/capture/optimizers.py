@@ -15,9 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from torchtpu.capture.host_program import Compiled, HostProgram, Traced, plain
 from torchtpu.capture.state import State
-from torchtpu.eager import host_state, optimizer_steps
 from torchtpu.native import core
 from torchtpu.ops.kit.trees import leaves, tensors_in
+from torchtpu.programs import host_state, optimizer_steps
 
 _READS_VALUE = {"item", "tolist", "__float__", "__int__", "__index__", "__bool__"}
 

@@ -16,8 +16,8 @@ import torch
 
 from torchtpu.capture.arguments import Arguments
 from torchtpu.capture.recording import Recording
-from torchtpu.eager import host_work
 from torchtpu.native import core
+from torchtpu.planning import known_values
 from torchtpu.runtime.lru import Lru
 from torchtpu.shapes import policy, repadding
 from torchtpu.shapes.buckets import bucket
@@ -164,7 +164,7 @@ class CapturedStep:
     def _run_first(self, kind: _Kind, arguments: Arguments) -> Any:
         # Its ops would not come again to repay fused programs, unless every call is a first one.
         run = self._run_fused if self._new_kinds > 2 else self._run
-        with host_work.switched(False):  # As in a recording, so that the planner sees each size.
+        with known_values.switched(False):  # As in a recording, so that the planner sees each size.
             result = run(arguments)
         kind.written.update(arguments.written())
         return result

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from torchtpu.cache import files
 from torchtpu.native.folders import program_folder
-from torchtpu.runtime import cache_files
 
 
 def add_actions(parser: argparse.ArgumentParser) -> None:
@@ -30,20 +30,20 @@ def add_actions(parser: argparse.ArgumentParser) -> None:
 
 
 def _program_count() -> int:
-    return cache_files.count_programs(entry.path for entry in cache_files.entries())
+    return files.count_programs(entry.path for entry in files.entries())
 
 
 def _info() -> None:
-    entries = cache_files.entries()
+    entries = files.entries()
     megabytes = sum(entry.nbytes for entry in entries) / 2**20
     print(f"folder:   {program_folder()}")
     print(f"programs: {_program_count()}")
-    print(f"size:     {megabytes:.1f} MB of {cache_files.size_limit() >> 20} MB")
+    print(f"size:     {megabytes:.1f} MB of {files.size_limit() >> 20} MB")
 
 
 def _clear() -> None:
     count = _program_count()
-    cache_files.trim(0)
+    files.trim(0)
     print(f"Removed {count} programs from {program_folder()}")
 
 
@@ -52,11 +52,11 @@ def _warm(script: Path | None, arguments: Sequence[str]) -> None:
     from torchtpu.cli.common_ops import run_common_ops
     from torchtpu.device.registration import register
 
-    if not cache_files.size_limit():
+    if not files.size_limit():
         raise RuntimeError("The disk cache is off. Unset TORCH_TPU_CACHE_MAX_MB, or raise it.")
     if script and not script.is_file():
         raise FileNotFoundError(f"There is no script at {script}.")
-    cache_files.check_usable()
+    files.check_usable()
     register()
     if script:
         _run_script(script, arguments)
@@ -81,12 +81,12 @@ def _run_script(script: Path, arguments: Sequence[str]) -> None:
 
 
 def _export(file: Path) -> None:
-    from torchtpu.runtime import cache_archive
+    from torchtpu.cache import archives
 
-    print(f"Wrote {cache_archive.export_to(file)} programs to {file}")
+    print(f"Wrote {archives.export_to(file)} programs to {file}")
 
 
 def _import(file: Path) -> None:
-    from torchtpu.runtime import cache_archive
+    from torchtpu.cache import archives
 
-    print(f"Added {cache_archive.import_from(file)} programs to {program_folder()}")
+    print(f"Added {archives.import_from(file)} programs to {program_folder()}")

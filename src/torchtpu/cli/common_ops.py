@@ -9,7 +9,7 @@ import operator
 import torch
 
 from torchtpu import device as tpu
-from torchtpu.eager import host_work
+from torchtpu.planning import known_values
 
 _BUCKETS = (16, 32, 64, 128, 256, 512, 1024)
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv)
@@ -18,7 +18,7 @@ _COMPARISONS = (operator.eq, operator.ne, operator.lt, operator.le, operator.gt,
 
 def run_common_ops() -> None:
     # The host does not know tokens that the device has chosen.
-    with tpu.set_eager_mode("strict"), host_work.switched(False):
+    with tpu.set_eager_mode("strict"), known_values.switched(False):
         for dtype, shape in itertools.product(
             (torch.float32, torch.bfloat16, torch.int64), ((), (1,))
         ):

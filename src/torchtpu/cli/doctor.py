@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator
 
 import torchtpu
 from _torchtpu_early.chips import find_chips
+from torchtpu.cache import files
 from torchtpu.native import loader
 from torchtpu.native.folders import program_folder
-from torchtpu.runtime import cache_files, environment, tpu_host
+from torchtpu.runtime import environment, tpu_host
 from torchtpu.runtime.chips import CHIPS, format_bytes
 from torchtpu.runtime.platform import check_device_files, chosen_platform, emulated_chip
 
@@ -65,11 +66,11 @@ def _compiler() -> Iterator[str]:
 
 
 def _cache() -> Iterator[str]:
-    entries = cache_files.entries()
+    entries = files.entries()
     used = format_bytes(sum(entry.nbytes for entry in entries))
     yield f"{program_folder()}: {len(entries)} programs, {used}"
-    if cache_files.size_limit():
-        cache_files.check_usable()
+    if files.size_limit():
+        files.check_usable()
 
 
 def _settings() -> Iterator[str]:

@@ -45,5 +45,6 @@ def is_current_stream_capturing() -> bool:
 
 def new_graph(keep_graph: bool) -> Graph:
     from torchtpu.capture import graph  # Imports JAX.
+    from torchtpu.device import startup
 
-    return graph.Graph(keep_graph)
+    return graph.Graph(keep_graph, lambda segment: startup.hooks().choose_executable(segment))

@@ -51,7 +51,7 @@ def register() -> None:
 
 def _start() -> None:
     platform.platform()
-    from torchtpu.eager import startup  # Imports JAX, which takes a while.
+    from torchtpu.device import startup  # Imports JAX, which takes a while.
 
     startup.start()
     tracer.note_device_start()

@@ -53,7 +53,7 @@ def synchronize(device: Device = None) -> None:
 def wait_for_compiles() -> None:
     """Block until every program that is compiling, also in the background, is in place."""
     if is_initialized():
-        from torchtpu.eager import compile_pool
+        from torchtpu.programs import compile_pool
 
         core().flush()
         compile_pool.wait()

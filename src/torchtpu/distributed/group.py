@@ -20,10 +20,10 @@ from torchtpu.distributed import graphs, joint, nodes, teams, uneven, watchdog
 from torchtpu.distributed.channel import Channel, eager_channel_for
 from torchtpu.distributed.collective import Collective
 from torchtpu.distributed.launches import Ranks
-from torchtpu.eager import tiers
 from torchtpu.native import core
 from torchtpu.native.protocol import Reduction, Tensors
 from torchtpu.ops.kit.table import require
+from torchtpu.programs import tiers
 from torchtpu.runtime import job, launch
 
 Launched = Collective | None

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import torch.distributed as dist
 
+from torchtpu.cache import disk
 from torchtpu.distributed import nodes, teams
 from torchtpu.distributed.launches import Ranks
 from torchtpu.distributed.pieces import Pieces
@@ -15,7 +16,8 @@ from torchtpu.graph.executable import Executable
 from torchtpu.graph.guarding import Share
 from torchtpu.graph.program import Interface, Program
 from torchtpu.native import core
-from torchtpu.runtime import client, compiler, disk_cache, jax_internals, replicas, user_options
+from torchtpu.programs import replicas
+from torchtpu.runtime import client, compiler, jax_internals, user_options
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.lru import Lru
 from torchtpu.runtime.notices import warn_once
@@ -117,12 +119,12 @@ class _Forms:
         self._lowered = functools.cache(self._lower)
         # A step's digest covers its own group's ranks, so ranks compare the code that XLA gets.
         self._key = digest(program.digest, interface, team.layout)
-        name = int(disk_cache.load_plan(self._key) or self._name_of_code())
+        name = int(disk.load_plan(self._key) or self._name_of_code())
         self.name, self._options = user_options.name_with(name), user_options.current()
 
     def _name_of_code(self) -> int:
         name = digest(self._lowered(client.device()).program.as_text())
-        disk_cache.store_plan(self._key, str(name).encode())
+        disk.store_plan(self._key, str(name).encode())
         return name
 
     def _function(self, share: Share) -> Callable[..., list[jax.Array]]:

@@ -13,7 +13,8 @@ from jax.extend.core import Literal
 from torchtpu.distributed import exchanges, nodes, programs
 from torchtpu.distributed.channel import channel_for
 from torchtpu.distributed.payloads import Payload
-from torchtpu.runtime import client, compiler, jax_internals, replicas
+from torchtpu.programs import replicas
+from torchtpu.runtime import client, compiler, jax_internals
 from torchtpu.runtime.digest import digest
 
 

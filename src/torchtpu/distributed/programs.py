@@ -11,7 +11,8 @@ from jax import Array, lax
 
 from torchtpu.distributed import exchanges
 from torchtpu.distributed.payloads import Payload
-from torchtpu.runtime import compiler, replicas
+from torchtpu.programs import replicas
+from torchtpu.runtime import compiler
 from torchtpu.runtime.digest import digest
 
 HEADER_BYTES = 256

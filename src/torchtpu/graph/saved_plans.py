@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from torchtpu.cache import disk
 from torchtpu.graph import afresh, transcript
 from torchtpu.graph.step import Step, Traced
 from torchtpu.native.protocol import Record
-from torchtpu.runtime import disk_cache
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.lru import Lru
 
@@ -22,7 +22,7 @@ def plan_for(key: int, trace: Callable[[], Record]) -> Record:
     """`trace` may be kept for as long as the plan, so it must hold no device tensor."""
     if known := _in_memory.get(key):
         return known
-    if saved := disk_cache.load_plan(key):
+    if saved := disk.load_plan(key):
         retrace = functools.cache(functools.partial(_trace_late, trace))
         return _in_memory.put(key, _with(pickle.loads(saved), traced=retrace))
     with transcript.written() as done:
@@ -31,7 +31,7 @@ def plan_for(key: int, trace: Callable[[], Record]) -> Record:
         record = _with(record, digest=digest(record.step.digest, done.events))
     # A saved plan must come out the same whenever it is traced. `check_numbers` is a closure.
     if not (done.ran_outside_code or done.may_read_default_dtype or record.check_numbers):
-        disk_cache.store_plan(key, pickle.dumps(_with(record, traced=None)))
+        disk.store_plan(key, pickle.dumps(_with(record, traced=None)))
     return _in_memory.put(key, record)
 
 

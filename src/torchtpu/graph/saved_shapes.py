@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from torchtpu.cache import disk
 from torchtpu.graph.views import Geometry
 from torchtpu.ops.kit.trees import leaves, map_leaves
-from torchtpu.runtime import disk_cache
 
 # Sizes that vary would add files without end. The first calls are those that a start waits for.
 _MOST_CALLS = 4096
@@ -20,12 +20,12 @@ def results_for(key: int, infer: Callable[[], Any]) -> Any:
     """Only the sizes, strides and dtypes of the results are kept."""
     if next(_calls) >= _MOST_CALLS:
         return infer()
-    if saved := disk_cache.load_plan(key):
+    if saved := disk.load_plan(key):
         return map_leaves(lambda leaf: leaf and leaf["tensor"].meta(), pickle.loads(saved))
     results = infer()
     if all(leaf is None or _is_plain(leaf) for leaf in leaves(results)):
         described = map_leaves(lambda x: None if x is None else {"tensor": Geometry.of(x)}, results)
-        disk_cache.store_plan(key, pickle.dumps(described))
+        disk.store_plan(key, pickle.dumps(described))
     return results
 
 

@@ -11,12 +11,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_leaves
 
 from torchtpu import device
-from torchtpu.device import memory
+from torchtpu.device import memory, startup
 from torchtpu.device.shapes import set_dynamic_shapes
-from torchtpu.eager import host_work, startup
 from torchtpu.graph.views import Geometry, abstract
 from torchtpu.native import core
 from torchtpu.ops.kit.numerics import is_exact
+from torchtpu.planning import known_values
 from torchtpu.preflight import phantoms
 from torchtpu.preflight.ledger import Ledger, observing
 from torchtpu.preflight.meta_tensors import MetaOnDevice, as_meta, reachable_tensors
@@ -45,7 +45,7 @@ class DryRun:
             torch.random.fork_rng([0], device_type="tpu"),
             memory.unlimited(),
             set_dynamic_shapes(False),
-            host_work.switched(False),
+            known_values.switched(False),
             startup.replaced_hooks(
                 choose_executable=choose, upload=self._upload, download=self._download
             ),

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from torchtpu import device
-from torchtpu.eager import startup
+from torchtpu.device import startup
 from torchtpu.preflight import cuda_only
 from torchtpu.preflight.ledger import Ledger
 from torchtpu.preflight.report import Finding, Report

@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 
-from torchtpu.eager import fallback, planner, startup, tiers
+from torchtpu.device import startup
 from torchtpu.graph.step import Step
 from torchtpu.native.protocol import Kernel, Plan, PlanRequest, Record, Redirect
+from torchtpu.planning import fallback, planner
 from torchtpu.preflight import matmuls
 from torchtpu.preflight.ledger import Launches, Ledger, observing
 from torchtpu.preflight.recompiles import Recompiles
 from torchtpu.preflight.report import Finding
 from torchtpu.preflight.steps import StepCounter
+from torchtpu.programs import tiers
 from torchtpu.runtime import locations, transfers
 from torchtpu.runtime.chips import format_bytes
 from torchtpu.runtime.locations import Location

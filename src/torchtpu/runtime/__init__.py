@@ -1,1 +1,1 @@
-"""The PJRT client, compilation and its caches, transfers and statistics."""
+"""The PJRT client, the compiler, transfers, events, jobs and hosts."""

@@ -8,8 +8,9 @@ import jax
 import jax.extend.core
 import numpy as np
 
-from torchtpu.runtime import client, cpu_rules, effort, emulation, jax_internals, user_options
+from torchtpu.runtime import client, effort, jax_internals, user_options
 from torchtpu.runtime.platform import emulated_chip
+from torchtpu.runtime.standin import cpu_rules, emulation
 from torchtpu.runtime.statistics import totals
 
 # Otherwise XLA drops a rounding to bfloat16 that the program asked for.

@@ -16,8 +16,9 @@ import jax
 import torch.distributed as dist
 
 from torchtpu.native import core
-from torchtpu.runtime import handshake, jax_internals, launch, slices, stand_in_job, tpu_host
+from torchtpu.runtime import handshake, jax_internals, launch, slices, tpu_host
 from torchtpu.runtime.peers import Listener, Peers
+from torchtpu.runtime.standin import sockets
 
 _SECONDS_BEFORE_NOTICE = 20.0
 _SECONDS_BETWEEN_LOOKS = 0.02
@@ -37,7 +38,7 @@ class Job:
         self.peers = Peers()
         self._address = _own_address(self.store)
         self._has_joined = False
-        self._gloo: set[stand_in_job.Endpoint] = set()
+        self._gloo: set[sockets.Endpoint] = set()
         # A launcher's store outlives a failed attempt.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
         self.store = dist.PrefixStore(f"torchtpu/{attempt}", self.store)
@@ -77,7 +78,7 @@ class Job:
 
     def abandon_collectives(self) -> None:
         """Makes those that are under way fail. Only the CPU stand-in has a way to."""
-        stand_in_job.hang_up(self._gloo)
+        sockets.hang_up(self._gloo)
 
     def connect(self, platform: str) -> Any:
         """Start JAX together with the other ranks, and return this one's device."""
@@ -131,10 +132,10 @@ class Job:
                 port = reserved.getsockname()[1]
             jax_internals.serve_coordinator(f"{first_address}:{port}", self.size)
         endpoint = first_address, self._from_all("serving", port)[0]
-        coordinator = stand_in_job.coordinator_at(endpoint, self.rank)
+        coordinator = sockets.coordinator_at(endpoint, self.rank)
         if platform == "cuda":
             return jax_internals.gpu_in_job(coordinator, self.rank, self.size, local_rank)
-        collectives, own = stand_in_job.gloo_at(self._address, coordinator)
+        collectives, own = sockets.gloo_at(self._address, coordinator)
         self._gloo = {(*each,) for of_rank in self._from_all("gloo", own) for each in of_rank}
         return jax_internals.cpu_in_job(coordinator, self.rank, self.size, collectives)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchtpu.runtime import disk_cache
+from torchtpu.cache import disk
 from torchtpu.shapes.history import Lesson
 
 _MOST_DIMENSIONS = 4096
@@ -26,11 +26,11 @@ def keep(name: int, lesson: Lesson) -> None:
     known = _read()
     known.pop(str(name), None)
     latest = [*known.items(), (str(name), lesson)][-_MOST_DIMENSIONS:]
-    disk_cache.store_notes(json.dumps(dict(latest)).encode())
+    disk.store_notes(json.dumps(dict(latest)).encode())
 
 
 def _read() -> dict[str, Any]:
-    return dict(json.loads(disk_cache.load_notes() or "{}"))
+    return dict(json.loads(disk.load_notes() or "{}"))
 
 
 _from_earlier_processes = functools.cache(_read)

@@ -1,1 +1,0 @@
-"""What the C++ recorder asks of Python: plans, executables and the host fallback."""

@@ -1,0 +1,1 @@
+"""What one call does: its checks, its plan, or its way to the host."""

@@ -1,0 +1,1 @@
+"""When segments compile, and the executables that are kept in memory."""

@@ -1,0 +1,1 @@
+"""`torch.tpu`, from start to exit."""
