@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 from torchtpu.native.protocol import Activity
-from torchtpu.profiling.tracer import Options, Piece, Tracing
+from torchtpu.profiling.tracer import Options, Piece, Tracing, name_of
 
 _PREFIX = "torchtpu:"
 
@@ -30,16 +30,18 @@ class Profile:
             from torchtpu.profiling import xprof
 
             xprof.write(pieces, self._directory, self._rank)
-        found = [activity for piece in pieces for activity in _compiles(piece)]
+        found = [activity for piece in pieces for activity in _events(piece)]
         if self._tracing.options.device_tracer_level:
             found += [activity for piece in pieces for activity in _programs(piece)]
         return found
 
 
-def _compiles(piece: Piece) -> Iterator[Activity]:
-    for entry in piece.compiles:
-        name, end = f"torchtpu::{entry.name}".replace('"', "'"), entry.end or time.time_ns()
-        yield Activity(name, entry.start, end, 0, entry.thread, _details(entry.origin.scopes))
+def _events(piece: Piece) -> Iterator[Activity]:
+    for event in piece.events:
+        name, times = f"torchtpu::{name_of(event)}", (event.start, event.end or time.time_ns())
+        details = _details(event.origin.scopes if event.origin else ())
+        details["reason"] = _plain(event.reason)
+        yield Activity(_plain(name), *times, 0, event.thread, details)
 
 
 def _programs(piece: Piece) -> Iterator[Activity]:
@@ -56,6 +58,9 @@ def _programs(piece: Piece) -> Iterator[Activity]:
 
 
 def _details(scopes: tuple[str, ...]) -> dict[str, str]:
-    # Kineto turns each backslash into a slash, so nothing can be escaped.
-    text = " > ".join(scopes).replace('"', "'")
-    return {"scope": "".join(char if char.isprintable() else " " for char in text)}
+    return {"scope": _plain(" > ".join(scopes))}
+
+
+def _plain(text: str) -> str:
+    """Kineto turns each backslash into a slash, so nothing can be escaped."""
+    return "".join(char if char.isprintable() else " " for char in text.replace('"', "'"))

@@ -1,6 +1,7 @@
 """Runs XLA's tracer. A process has only one, so profiles that overlap share it, piece by piece."""
 
 import dataclasses
+import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torchtpu.native import core
 from torchtpu.native.protocol import Launch
-from torchtpu.runtime import compile_log, origins
+from torchtpu.runtime import events, origins
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,11 +21,17 @@ class Options:
     is_advanced_checked: bool = True
 
 
+def name_of(event: events.Event) -> str:
+    """An origin's line is that of a fused program's first op."""
+    line = event.origin.line if event.origin else os.path.basename(str(event.location or ""))
+    return f"{event.kind.value} {event.what}" + (f" for {line}" if line else "")
+
+
 class Piece(NamedTuple):
     # A serialized XSpace, or nothing if the tracer was taken.
     trace: bytes
     launches: Sequence[Launch]
-    compiles: Sequence[compile_log.Entry]
+    events: Sequence[events.Event]
     # Writes an XSpace, and its JSON, into a new run of a directory.
     export: Callable[[bytes, str], None]
 
@@ -33,6 +40,7 @@ _lock = threading.RLock()
 _active: list["Tracing"] = []
 _has_device = False
 _session: Any = None
+_events: list[events.Event] = []
 
 
 class Tracing:
@@ -80,7 +88,7 @@ def _begin_piece() -> None:
     options.advanced_configuration = chosen.advanced
     options.raise_error_on_start_failure = chosen.is_advanced_checked
     _session = jax_internals.start_tracing(options)
-    compile_log.entries = []
+    events.listeners.append(_events.append)
     core().exchange_keeps_launches(True)
 
 
@@ -93,7 +101,8 @@ def _end_piece() -> None:
         return
     import jax
 
-    session, compiles, _session, compile_log.entries = _session, compile_log.entries, None, None
+    events.listeners.remove(_events.append)
+    session, _session, noted, _events[:] = _session, None, _events.copy(), []
     launches = core().exchange_keeps_launches(False)
     try:
         trace = session.stop()
@@ -104,4 +113,4 @@ def _end_piece() -> None:
             stacklevel=1,
         )
     for tracing in _active:
-        tracing.pieces.append(Piece(trace, launches, compiles or (), session.export))
+        tracing.pieces.append(Piece(trace, launches, noted, session.export))

@@ -10,7 +10,7 @@ import jax
 
 from torchtpu.profiling import runs, scopes
 from torchtpu.profiling.runs import Span
-from torchtpu.profiling.tracer import Piece
+from torchtpu.profiling.tracer import Piece, name_of
 
 PLANE = "/device:CUSTOM:0 torchtpu"
 
@@ -38,11 +38,11 @@ def _plane_for(piece: Piece) -> bytes:
         "Scopes": scopes.nested_spans(found),
         "Programs": [Span(run.start, run.end, run.program) for run in found],
     }
-    for thread in dict.fromkeys(entry.thread for entry in piece.compiles):
+    for thread in dict.fromkeys(event.thread for event in piece.events):
         lines[f"Compiler {len(lines) - 1}"] = [
-            Span(entry.start - zero, (entry.end or entry.start) - zero, entry.name)
-            for entry in piece.compiles
-            if entry.thread == thread
+            Span(event.start - zero, (event.end or event.start) - zero, name_of(event))
+            for event in piece.events
+            if event.thread == thread
         ]
     ids: dict[str, int] = {}
     parts = [f"name: {_quoted(PLANE)}"]

@@ -5,14 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchtpu.cache import disk
-from torchtpu.runtime import (
-    client,
-    compile_log,
-    compiler,
-    jax_internals,
-    origins,
-    user_options,
-)
+from torchtpu.runtime import client, compiler, events, jax_internals, origins, user_options
 from torchtpu.runtime.statistics import totals
 
 
@@ -32,7 +25,9 @@ def executable(
             return found[1]
         start = time.perf_counter()
         program, options, _ = lower(client.device())
-        with compile_log.noting("compile", "collectives", origins.of_op(0)):
+        event = events.here(events.Kind.COMPILE, "collectives", "it is new", origins.of_op(0))
+        events.tell(event)
+        with event.timed():
             compiled = jax_internals.compile_replicas(program, options | dict(given), devices)
         totals.programs["compiled"] += 1
         totals.compile_seconds += time.perf_counter() - start

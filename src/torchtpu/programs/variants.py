@@ -9,7 +9,7 @@ from torchtpu.graph.program import Interface, Program
 from torchtpu.native.protocol import Origin, Selection
 from torchtpu.programs import baking
 from torchtpu.programs.compile_pool import Task
-from torchtpu.runtime import compile_log, compiler, user_options
+from torchtpu.runtime import compiler, events, user_options
 from torchtpu.runtime.notices import warn_once
 from torchtpu.runtime.statistics import totals
 
@@ -78,6 +78,10 @@ class Variant:
             self._task.result = executable = self._recompile.result or executable
         return Selection(executable, is_final and not executable.hot_after)
 
+    def _event(self, kind: events.Kind) -> events.Event:
+        events.tell(event := events.here(kind, self._program.name, "it is new", self._origin))
+        return event
+
     def _trace(self) -> None:
         """Here, since by the time the pool gets to it a step's graph may be gone."""
         self._program.trace_steps()
@@ -106,14 +110,14 @@ class Variant:
     def _load(self) -> Executable | None:
         if not disk.has(self._key):
             return None
-        with compile_log.noting("load", self._program.name, self._origin):
+        with self._event(events.Kind.LOAD).timed():
             found = disk.load(self._key)
         return found and self._executable(*found)
 
     def _compile(self, may_be_quick: bool) -> Executable:
         function = self._program.function(self.interface.outputs, self.interface.baked)
         described = function, self._program.argument_types(), self.interface.donated
-        with compile_log.noting("compile", self._program.name, self._origin):
+        with self._event(events.Kind.COMPILE).timed():
             loaded, hot_after = compiler.compile_function(*described, may_be_quick, self._options)
         return self._executable(hot_after, loaded, disk.store(self._key, hot_after, loaded))
 

@@ -52,6 +52,10 @@ def shows_progress() -> bool:
     return choice("TORCH_TPU_PROGRESS", _TRUE + _FALSE) not in _FALSE
 
 
+def logs_compiles() -> bool:
+    return choice("TORCH_TPU_LOGS", ("compiles",)) is not None
+
+
 def bridges_libraries() -> bool:
     return choice("TORCH_TPU_INTEGRATIONS", _TRUE + _FALSE) not in _FALSE
 
@@ -72,8 +76,7 @@ def program_memory() -> int:
 
 def check_settings() -> None:
     """So that a bad value is reported at the start, and not at some later op."""
-    for read in (refuses_host_fallback, shows_progress, compile_workers, program_memory):
-        read()
+    refuses_host_fallback(), shows_progress(), logs_compiles(), compile_workers(), program_memory()
 
 
 def _count(name: str) -> int:

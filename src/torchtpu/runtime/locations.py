@@ -1,5 +1,6 @@
 """Finds the line of the user's own code that led to the present call."""
 
+import contextlib
 import functools
 import site
 import sys
@@ -12,12 +13,14 @@ from typing import NamedTuple
 
 import torch
 
+_OURS = str(Path(__file__).parent.parent)
 _LIBRARIES = (
     *site.getsitepackages(),
     str(site.getusersitepackages()),
     sysconfig.get_path("stdlib"),
-    str(Path(__file__).parent.parent),
+    _OURS,
 )
+_PLUMBING = (f"{_OURS}/", f"{Path(torch.__file__).parent}/", contextlib.__file__)
 
 
 class Location(NamedTuple):
@@ -65,3 +68,10 @@ def innermost(locations: Iterable[Location]) -> Location | None:
 
 def here() -> Location | None:
     return innermost(stack())
+
+
+def users_and_librarys() -> tuple[Location | None, Location | None]:
+    """The user's line, and the innermost one of a library that it calls, other than PyTorch."""
+    lines = [each for each in stack() if not each.file.startswith(_PLUMBING)]
+    users = next((each for each in lines if is_users_or_a_cell(each.file)), None)
+    return users, lines[0] if lines and lines[0] != users else None
