@@ -3,7 +3,7 @@ NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel demo test test-slow test-compiled test-emulated test-versions test-newest test-oldest lint fuzz fuzz-capture sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-common-tests sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-shapes bench-start
+.PHONY: install wheel demo test test-slow test-compiled test-emulated test-newest lint fuzz fuzz-capture sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-common-tests sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-shapes bench-start
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -39,21 +39,12 @@ test-emulated: demo
 	$(BIN)/pytest --numprocesses 2 tests/eager/test_training.py tests/ops/test_sweep.py \
 		-k "training or operators"
 
-test-versions: test-newest test-oldest
-
 # Even above our ceilings.
 test-newest:
 	$(NEWER_PYTHON) -m venv build/newest
 	build/newest/bin/pip install timm --editable ".[dev,helion,tokamax]"
 	build/newest/bin/pip install --upgrade torch torchvision jax
 	build/newest/bin/pytest --numprocesses 2 --dist loadfile
-
-# This torch supports one device, and Helion cannot be imported beside its CUDA build.
-test-oldest:
-	$(PYTHON) -m venv build/oldest
-	build/oldest/bin/pip install torch==2.11.0 --editable ".[dev,tokamax]"
-	build/oldest/bin/pytest --numprocesses 2 --dist loadfile \
-		--ignore-glob "*distributed*" --ignore-glob "*parallel*" --ignore tests/compile/test_helion.py
 
 lint: install
 	$(BIN)/ruff check .

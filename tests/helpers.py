@@ -6,17 +6,12 @@ import sys
 import textwrap
 
 import psutil
-import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
 from torchtpu.native import core
 from torchtpu.programs import tiers
 from torchtpu.programs.kept import Kept
-
-
-def skip_on_torch_2_11(reason):
-    return pytest.mark.skipif(torch.__version__ < "2.12", reason=f"in torch 2.11 {reason}")
 
 
 def to(device, tree):

@@ -5,6 +5,11 @@ import sys as _sys
 
 import torch as _torch  # First, because it may import us through its entry point.
 
+if _torch.__version__ < "2.13":
+    raise ImportError(
+        f"torchtpu needs torch 2.13 or newer, but found {_torch.__version__}. Upgrade torch."
+    )
+
 import _torchtpu_early
 from torchtpu import pallas
 from torchtpu.compile import export
@@ -22,7 +27,7 @@ if _torchtpu_early.registers_on_import:
     _register()
     _register_distributed()
     _sys.modules["torch.tpu.pallas"] = vars(_torch)["tpu"].pallas = pallas
-    for _name in ("compiler", "distributed", "ops", "optimizers", "profiler"):
+    for _name in ("compiler", "distributed", "ops", "profiler"):
         _sys.modules[f"torch.tpu.{_name}"] = getattr(vars(_torch)["tpu"], _name)
     _watch_imports()
     # JAX and Dynamo need these, which cannot be imported once the main thread has ended.

@@ -7,15 +7,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import varlen
-from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn, varlen_attn_out
 from torch.utils.checkpoint import checkpoint
 
 from tests.attention.formula import CLOSE, assert_agree, plain, with_gradients
 from tests.helpers import assert_same, compiles_of, to
-
-HAS_PAGES_AND_GROUPS = hasattr(varlen, "varlen_attn_out")
-needs_pages = pytest.mark.skipif(not HAS_PAGES_AND_GROUPS, reason="not in torch 2.11")
 
 
 def boundaries(lengths):
@@ -42,8 +38,7 @@ def one_by_one(query, key, value, queries, keys, window_size=(-1, -1), scale=Non
 
 def attend(*inputs, longest=99, **options):
     aux = AuxRequest(lse=True)
-    options |= {"enable_gqa": True} if HAS_PAGES_AND_GROUPS else {}
-    results = varlen_attn(*inputs, longest, longest, return_aux=aux, **options)
+    results = varlen_attn(*inputs, longest, longest, enable_gqa=True, return_aux=aux, **options)
     return results[0], results[1].detach()
 
 
@@ -121,7 +116,6 @@ def paged(key, value, key_lengths, page_size=4, pages_each=9):
     return *(pool.unflatten(0, (count, page_size)) for pool in pools), table
 
 
-@needs_pages
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [3, 11, 2]])
 def test_paged_keys(lengths, small_blocks):
     query, key, value, queries, keys = packing(lengths, key_lengths := [7, 33, 16])
@@ -131,11 +125,10 @@ def test_paged_keys(lengths, small_blocks):
     expected = one_by_one(query, key, value, queries, keys, (-1, 0))
     assert_same(attend(*inputs, **options), expected, **CLOSE)
     out = torch.empty_like(inputs[0])
-    varlen.varlen_attn_out(out, *inputs, 11, 33, enable_gqa=True, **options)
+    varlen_attn_out(out, *inputs, 11, 33, enable_gqa=True, **options)
     assert_same(out, expected[0], **CLOSE)
 
 
-@needs_pages
 def test_a_cache_that_is_partly_used():
     query, key, value, queries, keys = packing([2, 1], [5, 3])
     caches = [x.new_full((16, 2, 8), math.nan) for x in (key, value)]
@@ -162,7 +155,6 @@ def test_bad_calls(change, words):
         attend(*to("tpu", inputs))[0].cpu()
 
 
-@needs_pages
 def test_a_page_that_does_not_exist():
     query, key, value, queries, keys = packing([1], [6])
     *pools, table = paged(key, value, [6])

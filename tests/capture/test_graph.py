@@ -15,8 +15,6 @@ from benchmarks.models import GPT, mlp
 from tests.helpers import assert_same, compiles_of, on_both, run_python
 from torchtpu import pallas
 
-pytestmark = pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="needs torch 2.12")
-
 
 @pytest.fixture(autouse=True, params=["strict", "fused"])
 def _mode(request):

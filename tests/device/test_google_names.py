@@ -2,9 +2,6 @@
 
 import functools
 import math
-import operator
-import re
-from pathlib import Path
 
 import jax
 import pytest
@@ -15,7 +12,7 @@ from torch.tpu.compiler import custom_compiler_options
 
 from sweeps.tpu import launches_of, text_of
 from tests.helpers import assert_same, compiles_of, to
-from torchtpu.device import properties, unavailable
+from torchtpu.device import properties
 from torchtpu.runtime.chips import CHIPS
 
 
@@ -170,21 +167,3 @@ def test_the_stand_in_claims_no_chip():
     found = torch.tpu.get_device_properties()
     assert (found.version, found.hbm_bytes_per_device) == (None, found.total_memory)
     assert math.isnan(found.bf16_flops_per_device)
-
-
-@pytest.mark.parametrize("name", unavailable.REMEDIES)
-def test_the_other_names_say_what_to_use(name):
-    with pytest.raises(NotImplementedError, match=re.escape(unavailable.REMEDIES[name])):
-        operator.attrgetter(name.removeprefix("torch."))(torch)(1)
-    page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
-    assert f"{name.rpartition('.')[2]}`" in page or name.startswith("torch.tpu.ops.sparse_")
-
-
-def test_they_can_be_imported_but_not_assigned():
-    from torch.tpu.optimizers import SingleTraceTrainer
-
-    with pytest.raises(NotImplementedError, match=r"torch\.tpu\.capture"):
-        SingleTraceTrainer(torch.nn.Identity())
-    with pytest.raises(NotImplementedError, match="Remove it"):
-        torch.tpu.distributed.window_num_stripes = 4
-    assert not hasattr(ops, "no_such_op")

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.helpers import assert_same, run_python, warm_up
+from torchtpu.runtime import environment
 
 EagerMode = torch.tpu.EagerMode
 
@@ -54,6 +55,14 @@ def test_the_environment_gives_the_initial_mode(variables, expected):
     assert (
         run_python("import torch, torchtpu; print(torch.tpu.eager_mode)", **variables) == expected
     )
+
+
+def test_a_mode_has_one_name(monkeypatch):
+    with pytest.raises(ValueError, match="Use 'debug', 'strict', 'fused'"):
+        torch.tpu.set_eager_mode("defer_never")
+    monkeypatch.setenv("TORCH_TPU_MODE", "defer_never")
+    with pytest.raises(ValueError, match="one of debug, strict, fused, or unset"):
+        environment.initial_mode()
 
 
 def test_modes_differ_in_launches_and_waits(mode):

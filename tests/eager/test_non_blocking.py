@@ -14,7 +14,6 @@ from tests.helpers import assert_same
 from torchtpu.device import startup
 from torchtpu.runtime import transfers
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.13", reason="there such copies wait")
 X = torch.arange(600.0).view(20, 30)
 
 

@@ -9,7 +9,7 @@ from torchao import quantization
 from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 from torchao.quantization import qat, quantize_
 
-from tests.helpers import assert_same, on_both, skip_on_torch_2_11
+from tests.helpers import assert_same, on_both
 from tests.libraries.tiny import language_model, sequences
 
 pytestmark = pytest.mark.slow
@@ -48,24 +48,13 @@ def assert_trains_alike(prepare, compiles):
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        "tensorwise",
-        *(
-            pytest.param(name, marks=skip_on_torch_2_11("the CPU has no scales for rows"))
-            for name in ("rowwise", "rowwise_with_gw_hp")
-        ),
-    ],
-)
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise", "rowwise_with_gw_hp"])
 def test_float8_training(recipe, compiles):
     config = Float8LinearConfig.from_recipe_name(recipe)
     assert_trains_alike(lambda model: convert_to_float8_training(model, config=config), compiles)
 
 
-@pytest.mark.parametrize(
-    "compiles", [False, pytest.param(True, marks=skip_on_torch_2_11("Dynamo refuses it"))]
-)
+@pytest.mark.parametrize("compiles", [False, True])
 def test_quantization_aware_training(compiles):
     activations = qat.IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
     weights = qat.IntxFakeQuantizeConfig(torch.int4, group_size=32)

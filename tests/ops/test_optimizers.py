@@ -71,10 +71,7 @@ def test_a_bfloat16_step_rounds_once():
         lambda xs: torch._foreach_addcmul(xs, xs, xs, torch.tensor([1.0, 2.0, 3.0])),
         lambda xs: torch._foreach_norm(xs),
         lambda xs: torch._foreach_powsum(xs, 3),
-        pytest.param(
-            lambda xs: torch._foreach_clone(xs),
-            marks=pytest.mark.skipif(not hasattr(torch, "_foreach_clone"), reason="not in 2.11"),
-        ),
+        lambda xs: torch._foreach_clone(xs),
     ],
 )
 def test_a_foreach_call_is_one_op(call):

@@ -16,7 +16,6 @@ import torch
 from sweeps import cuda_ops
 from sweeps.cases import load, run_case
 from sweeps.exceptions import KNOWN_FAILURES, ROUNDING, known_failure
-from torchtpu.ops.kit import table
 
 pytestmark = pytest.mark.slow
 
@@ -83,11 +82,6 @@ def test_an_interrupted_sweep_goes_on_where_it_stopped(tmp_path):
 
     assert sweep("int64") == sweep("int64|float32") == "1 cases, 0 failed\n"
     assert [outcome.check for outcome in load(tmp_path / "log")] == ["int64", "float32"]
-
-
-@pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="ops come and go")
-def test_every_op_with_a_rule_exists():
-    assert table.aten.absent == set()
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="ops come and go")

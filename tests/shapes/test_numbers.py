@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import assert_same, compiles_of, skip_on_torch_2_11, to
+from tests.helpers import assert_same, compiles_of, to
 
 
 def assert_stops_compiling(function, wrap, numbers, *inputs, warm_up):
@@ -113,10 +113,7 @@ def test_a_compiled_graph_takes_a_dynamic_integer_as_an_operand(name):
     "function",
     [
         lambda x, y, n: x * n + y / n,
-        pytest.param(
-            lambda x, y, n: (x * y).double() * (1 - n) + n**2,
-            marks=skip_on_torch_2_11("Dynamo traces this for each value"),
-        ),
+        lambda x, y, n: (x * y).double() * (1 - n) + n**2,
     ],
 )
 def test_a_compiled_graph_takes_a_dynamic_float_as_an_operand(function):

@@ -14,8 +14,6 @@ EXAMPLES = [
 
 @pytest.mark.parametrize("code", EXAMPLES)
 def test_an_example_runs_on_the_device(code):
-    if "accelerator.Graph" in code and not hasattr(torch.accelerator, "Graph"):
-        pytest.skip("not in torch 2.11")
     with torch.tpu.set_eager_mode("strict"):
         exec(code, {})
     assert torch.tpu.stats().host_fallbacks == {}

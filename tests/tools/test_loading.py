@@ -77,6 +77,16 @@ def test_our_failure_does_not_break_importing_torch():
     assert "could not register" in errors
 
 
+def test_an_older_torch_is_refused():
+    code = """
+        import torch
+        torch.__version__ = torch.torch_version.TorchVersion("2.12.1+cpu")
+        import torchtpu
+    """
+    error = error_of_python(code, TORCH_TPU_PLATFORM=None)
+    assert "needs torch 2.13 or newer, but found 2.12.1+cpu" in error
+
+
 def test_the_stand_in_is_announced_once_and_libtpu_is_not_started():
     code = """
         import os, warnings, torch, torchtpu

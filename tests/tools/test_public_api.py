@@ -1,4 +1,4 @@
-"""Released names keep working. `public_api.txt` lists them all, and may only grow."""
+"""Released names keep working. `public_api.txt` lists them, and the changelog any that go."""
 
 import argparse
 import enum

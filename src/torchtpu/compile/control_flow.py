@@ -201,6 +201,5 @@ TRACED: dict[Any, Graph] = {
 WITH_RANDOM_STATE: dict[Any, Graph] = {
     rng_prims.run_and_save_rng_state: _run_and_save_state,
     rng_prims.run_with_rng_state: _run_with_state,
+    rng_prims.run_dtensor_rng_op: _run_for_shard,
 }
-if hasattr(rng_prims, "run_dtensor_rng_op"):
-    WITH_RANDOM_STATE[rng_prims.run_dtensor_rng_op] = _run_for_shard

@@ -5,10 +5,9 @@ import sys as _sys
 from torch import OutOfMemoryError
 
 from torchtpu.device import attributes as _attributes
-from torchtpu.device import compiler, distributed, ops, optimizers, profiler
+from torchtpu.device import compiler, distributed, ops, profiler
 from torchtpu.device import random as _random
 from torchtpu.device import selection as _selection
-from torchtpu.device import unavailable as _unavailable
 from torchtpu.device.capturing import capture, is_current_stream_capturing
 from torchtpu.device.distributed import topology_aware_mesh
 from torchtpu.device.matmul_precision import Precision, precision
@@ -71,8 +70,6 @@ _lazy_init = init
 _initialized = True  # Otherwise checkpointing would not replay random numbers.
 
 _sys.modules[__name__].__class__ = _attributes.DeviceModule
-distributed.__class__ = _attributes.RefusesGooglesSettings
-__getattr__ = _unavailable.lookup_in("torch.tpu")
 
 __all__ = [
     "EagerMode",
@@ -115,7 +112,6 @@ __all__ = [
     "memory_stats",
     "memory_summary",
     "ops",
-    "optimizers",
     "platform",
     "precision",
     "profiler",

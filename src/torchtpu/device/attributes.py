@@ -1,22 +1,11 @@
 """The attributes of `torch.tpu` that are settings."""
 
 import types
-from typing import Any
 
-from torchtpu.device import compiler, modes, unavailable
-
-
-class RefusesGooglesSettings(types.ModuleType):
-    """Assigning one would otherwise succeed, and do nothing."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        full_name = f"{self.__name__}.{name}".replace("torchtpu.device", "torch.tpu")
-        if full_name in unavailable.REMEDIES:
-            unavailable.refuse(full_name)
-        super().__setattr__(name, value)
+from torchtpu.device import compiler, modes
 
 
-class DeviceModule(RefusesGooglesSettings):
+class DeviceModule(types.ModuleType):
     @property
     def eager_mode(self) -> modes.EagerMode:
         return modes.get_eager_mode()

@@ -9,13 +9,11 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from torchtpu.device import unavailable
 from torchtpu.device.modes import EagerMode, get_eager_mode
 from torchtpu.device.selection import device_count, init
 from torchtpu.native import core
 
 __all__ = ["set_tpu_launch_env", "spmd_safe", "topology_aware_mesh"]
-__getattr__ = unavailable.lookup_in("torch.tpu.distributed")
 
 F = TypeVar("F", bound=Callable[..., Any])
 

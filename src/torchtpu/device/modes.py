@@ -59,8 +59,8 @@ def get_eager_mode() -> EagerMode:
 def _parse(mode: object) -> EagerMode:
     if isinstance(mode, EagerMode):
         return mode
-    if isinstance(mode, str) and mode.upper() in EagerMode.__members__:
-        return EagerMode[mode.upper()]
+    if isinstance(mode, str) and mode.lower() in list(EagerMode):
+        return EagerMode(mode.lower())
     raise ValueError(
         f"Unknown eager mode {mode!r}. Use 'debug', 'strict', 'fused' or a torch.tpu.EagerMode."
     )

@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtpu.device import unavailable as _unavailable
-
 __all__ = [
     "max_pool1d",
     "max_pool1d_backward",
@@ -21,7 +19,6 @@ __all__ = [
     "ragged_dot_weight_grad",
     "splash_sdpa",
 ]
-__getattr__ = _unavailable.lookup_in("torch.tpu.ops")
 
 _Ints = _Sequence[int]
 _SPLASH_TUNING = (

@@ -34,5 +34,4 @@ def _region(self: Any, spec: Any, generator: torch.Generator | None = None) -> A
     return at_offset(generator or default_generator(), *offsets)
 
 
-if hasattr(rng_prims, "run_dtensor_rng_op"):
-    OffsetBasedRNGTracker._distribute_region = _region  # type: ignore[method-assign]
+OffsetBasedRNGTracker._distribute_region = _region  # type: ignore[method-assign]

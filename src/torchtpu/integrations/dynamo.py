@@ -67,6 +67,5 @@ def _inductor_unless_on_tpu(self: Any, graph: Any, inputs: Any, **options: Any) 
 # PyTorch has no setting that chooses a backend by device.
 torch._TorchCompileInductorWrapper.__call__ = _inductor_unless_on_tpu  # type: ignore[assignment, method-assign]
 
-# Older releases have no such setting: there, users pass backend="tpu".
-if hasattr(registry, "set_default_backend") and registry.get_default_backend() == "inductor":
+if registry.get_default_backend() == "inductor":
     registry.set_default_backend("tpu")

@@ -84,11 +84,14 @@ def cholesky(a: Array, upper: bool, check_errors: bool) -> tuple[Array, Array]:
     return adjoint(lower) if upper else lower, _first_failure(failed)
 
 
-@stepwise(aten.cholesky)
 def _legacy_cholesky(a: torch.Tensor, upper: bool) -> torch.Tensor:
     factor, info = torch.linalg.cholesky_ex(a, upper=upper)
     aten._linalg_check_errors(info, "cholesky", is_matrix=a.dim() == 2)
     return factor
+
+
+if hasattr(aten, "cholesky"):  # It is gone from torch 2.15.
+    stepwise(aten.cholesky)(_legacy_cholesky)
 
 
 @lowering(aten.linalg_lu_factor_ex)

@@ -208,13 +208,12 @@ for _name, _taps_for in {
     "_upsample_bicubic2d_aa": functools.partial(_antialiased, functools.partial(cubic, a=-0.5), 2),
     "_upsample_lanczos2d_aa": functools.partial(_antialiased, _lanczos, 3),
 }.items():
-    if hasattr(aten, _name):  # Older versions of PyTorch have no Lanczos filter.
-        _forward, _backward = (getattr(aten, _name + end).default for end in ("", "_backward"))
-        precondition(_forward)(_check_sizes)
-        lowering(_forward)(functools.partial(_upsample, _taps_for))
-        lowering(_backward)(functools.partial(_upsample_backward, _taps_for))
-        padding_rule(_forward)(pad_per_image)
-        padding_rule(_backward)(_pad_upsample_backward)
+    _forward, _backward = (getattr(aten, _name + end).default for end in ("", "_backward"))
+    precondition(_forward)(_check_sizes)
+    lowering(_forward)(functools.partial(_upsample, _taps_for))
+    lowering(_backward)(functools.partial(_upsample_backward, _taps_for))
+    padding_rule(_forward)(pad_per_image)
+    padding_rule(_backward)(_pad_upsample_backward)
 
 for_each_rank("_adaptive_avg_pool{}d", _adaptive_average)
 for_each_rank("_adaptive_avg_pool{}d_backward", _adaptive_average_backward)

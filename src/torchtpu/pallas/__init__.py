@@ -63,9 +63,3 @@ def from_jax(array: Any) -> Any:
     from torchtpu.pallas import arrays
 
     return arrays.from_jax(array)
-
-
-def __getattr__(name: str) -> Any:
-    from torchtpu.device import unavailable
-
-    return unavailable.lookup_in("torch.tpu.pallas")(name)

@@ -7,11 +7,6 @@ from typing import Literal
 _TRUE, _FALSE = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 # Lowering holds the GIL, so more workers than this would find nothing to do.
 _MOST_WORKERS = 32
-_MODE_ALIASES = {
-    "defer_never_and_launch_blocking": "debug",
-    "defer_never": "strict",
-    "defer_and_fuse": "fused",
-}
 
 
 def choice(name: str, allowed: Sequence[str]) -> str | None:
@@ -28,8 +23,8 @@ def choice(name: str, allowed: Sequence[str]) -> str | None:
 def initial_mode() -> tuple[str, bool]:
     """The eager mode's name, and whether to check for NaN and Inf."""
     check_finite = flag("TORCH_TPU_CHECK_FINITE")
-    if name := choice("TORCH_TPU_MODE", [*_MODE_ALIASES.values(), *_MODE_ALIASES]):
-        mode = _MODE_ALIASES.get(name, name)
+    if name := choice("TORCH_TPU_MODE", ("debug", "strict", "fused")):
+        mode = name
     elif check_finite or flag("TORCH_TPU_LAUNCH_BLOCKING"):
         mode = "debug"
     else:

@@ -14,7 +14,7 @@ from torchtpu.ops.attention.call import KEYS, QUERIES, Attention, Bias, Results,
 from torchtpu.ops.kit import context, extents
 from torchtpu.ops.kit.numerics import Scalar, along, cast
 from torchtpu.ops.kit.padding import Form, padding_rule
-from torchtpu.ops.kit.table import aten, has_kernel, lowering, precondition, require
+from torchtpu.ops.kit.table import aten, lowering, precondition, require
 
 _NUMBERS = {"operands": ["dropout_p", "scale"], "special_values": {"dropout_p": [0]}}
 _QUERIES, _KEYS, _SCORES = ("b", None, "q", None), ("b", None, "k", None), ("b", None, "q", "k")
@@ -128,14 +128,3 @@ def _check_attention(
     )
     if bias is not None:
         bias.expand(*query.shape[:3], key.size(2))  # Raises unless it broadcasts.
-
-
-def _gradient_shapes(grad: torch.Tensor, *inputs: Any, **_: Any) -> tuple[Any, ...]:
-    return tuple(None if x is None else torch.empty_like(x) for x in inputs[:4])
-
-
-# torch 2.11 has no meta kernel for it.
-if not has_kernel(
-    _backward := aten._scaled_dot_product_fused_attention_overrideable_backward.default, "Meta"
-):
-    torch.library.register_kernel(_backward, "meta", _gradient_shapes)

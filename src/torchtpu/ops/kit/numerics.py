@@ -5,15 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax import Array, lax
 
 # An operand: a 0-d array, or a Python number where its value is in the cache key.
 Scalar = Any
 DType = Any
-
-# It has no infinity. What overflows is the largest number, but NaN in XLA and in older torch.
-_E4M3_SATURATES = torch.__version__ >= "2.13"
 
 
 def is_float(dtype: DType) -> bool:
@@ -49,7 +45,7 @@ def cast(x: Scalar, dtype: DType) -> Array:
         x = lax.convert_element_type(x, np.int8)  # Or XLA makes `nan * mask` a select, giving 0.
     if is_complex(x.dtype) and not is_complex(dtype):
         x = lax.real(x)
-    if is_float(x.dtype) and dtype == jnp.float8_e4m3fn and _E4M3_SATURATES:
+    if is_float(x.dtype) and dtype == jnp.float8_e4m3fn:  # It has no infinity, and saturates.
         limit = float(jnp.finfo(dtype).max)
         x = jnp.clip(x, -limit, limit)
     if is_float(x.dtype) and is_exact(dtype) and np.dtype(dtype).itemsize < 4:

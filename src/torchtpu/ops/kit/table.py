@@ -12,26 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
-
-class _Absent:
-    """An op, with any overload, that this release of PyTorch does not have."""
-
-    def __getattr__(self, overload: str) -> "_Absent":
-        return self
-
-
-class _Aten:
-    def __init__(self) -> None:
-        self.absent: set[str] = set()
-
-    def __getattr__(self, name: str) -> Any:
-        if hasattr(torch.ops.aten, name):
-            return getattr(torch.ops.aten, name)
-        self.absent.add(name)
-        return _Absent()
-
-
-aten = _Aten()
+aten = torch.ops.aten
 
 Op = OpOverload | OpOverloadPacket
 F = TypeVar("F", bound=Callable[..., Any])
@@ -146,7 +127,8 @@ def overloads(ops: Sequence[Op]) -> Iterator[OpOverload]:
     for entry in ops:
         if isinstance(entry, OpOverload):
             yield entry
-        for op in dispatched_overloads(entry) if isinstance(entry, OpOverloadPacket) else ():
+            continue
+        for op in dispatched_overloads(entry):
             is_out = any(argument.is_out for argument in op._schema.arguments)
             if not is_out and not has_kernel(op, "CompositeImplicitAutograd"):
                 yield op

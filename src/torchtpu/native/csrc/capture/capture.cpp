@@ -34,7 +34,7 @@ std::unique_ptr<Capture> Capture::end() {
   return capture;
 }
 
-Cell& Capture::stand_in_for(const c10::Storage& storage, Cell& cell) {
+Cell& Capture::shadow_of(const c10::Storage& storage, Cell& cell) {
   if (cell.nbytes == 0) return cell;
   const auto [found, is_new] = shadows.try_emplace(cell.serial);
   Shadow& shadow = found->second;

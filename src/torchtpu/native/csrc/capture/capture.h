@@ -1,4 +1,4 @@
-// While a thread captures, its ops are kept here and not on the tape. They see stand-ins for the
+// While a thread captures, its ops are kept here and not on the tape. They see shadows of the
 // storages' cells, so a capture changes nothing.
 #pragma once
 
@@ -68,7 +68,7 @@ class Capture {
   // Also puts the generators back.
   static std::unique_ptr<Capture> end();
 
-  Cell& stand_in_for(const c10::Storage& storage, Cell& cell);
+  Cell& shadow_of(const c10::Storage& storage, Cell& cell);
   // Gives the device's copy of a host tensor, which exists outside the capture.
   at::Tensor upload(const at::Tensor& source, const at::TensorOptions& options);
   // Call it before the generator moves.

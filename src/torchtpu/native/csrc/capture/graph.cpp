@@ -1,10 +1,8 @@
-// `torch.accelerator.Graph`, which forwards to Python. PyTorch 2.11 does not have it.
-#include "device/registration.h"
-
-#if __has_include(<ATen/core/GraphImplInterface.h>)
+// `torch.accelerator.Graph`, which forwards to Python.
 #include <ATen/core/GraphImplInterface.h>
 
 #include "device/devices.h"
+#include "device/registration.h"
 #include "python.h"
 
 namespace torchtpu {
@@ -55,6 +53,3 @@ void register_graph() {
 }
 
 }  // namespace torchtpu
-#else
-void torchtpu::register_graph() {}
-#endif

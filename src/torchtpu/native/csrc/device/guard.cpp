@@ -48,8 +48,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream getDefaultStream(c10::Device) const override { return stream_with_id(0); }
   c10::Stream getStreamFromGlobalPool(c10::Device device, bool) const override { return getNewStream(device, 0); }
   bool queryStream(const c10::Stream&) const override { return is_idle(); }
-  // It overrides nothing in PyTorch 2.11.
-  bool isStreamCapturing(const c10::Stream&) const { return Capture::current(); }
+  bool isStreamCapturing(const c10::Stream&) const override { return Capture::current(); }
   void synchronizeStream(const c10::Stream&) const override { synchronize(); }
 
   c10::Stream exchangeStream(c10::Stream stream) const override {

@@ -220,7 +220,7 @@ Cell& cell_of(const c10::Storage& storage) {
   const c10::DataPtr& pointer = storage.data_ptr();
   if (auto* cell = pointer.cast_context<Cell>(delete_cell)) {
     Capture* capture = Capture::current();
-    return capture ? capture->stand_in_for(storage, *cell) : *cell;
+    return capture ? capture->shadow_of(storage, *cell) : *cell;
   }
   // Serialization wraps our address in a storage of its own.
   static auto& empty = immortal<Cell>();

@@ -88,9 +88,9 @@ struct Cell {
   Cell *below = this, *above = this;
 };
 
-// False for the stand-ins that tracing makes, which only claim to be on the device.
+// False for the meta tensors that tracing makes, which only claim to be on the device.
 bool has_cell(const at::Tensor& tensor);
-// To a thread that is capturing, it gives a stand-in.
+// To a thread that is capturing, it gives the cell's shadow.
 Cell& cell_of(const c10::Storage& storage);
 inline Cell& cell_of(const at::Tensor& tensor) { return cell_of(tensor.storage()); }
 

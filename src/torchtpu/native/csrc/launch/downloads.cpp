@@ -22,15 +22,15 @@ struct Marks : c10::TensorImpl {
 bool is_ours(const c10::StorageImpl* storage);
 
 // The storage's own hook is called for data_ptr() and for writes, but not for a kernel's reads.
-// PyTorch 2.11 has none. Returns whether the hook is now as asked.
-template <class Storage>
-bool set_hook(Storage& storage, bool is_awaited) {
-  if constexpr (requires { storage.has_materializer(); }) {
-    if (!is_awaited) return storage.clear_materializer(), true;
-    if (storage.has_materializer()) return is_ours(&storage);
-    return storage.set_materializer([](Storage* awaited) { wait_for_downloads_to(awaited); }), true;
+// Returns whether the hook is now as asked.
+bool set_hook(c10::StorageImpl& storage, bool is_awaited) {
+  if (is_awaited && storage.has_materializer()) return is_ours(&storage);
+  if (is_awaited) {
+    storage.set_materializer([](c10::StorageImpl* awaited) { wait_for_downloads_to(awaited); });
+  } else {
+    storage.clear_materializer();
   }
-  return false;
+  return true;
 }
 
 struct Download {

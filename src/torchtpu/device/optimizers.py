@@ -1,5 +1,0 @@
-"""`torch.tpu.optimizers`, whose names all point to `torch.tpu.capture`."""
-
-from torchtpu.device import unavailable as _unavailable
-
-__getattr__ = _unavailable.lookup_in("torch.tpu.optimizers")
