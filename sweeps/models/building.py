@@ -13,7 +13,12 @@ from torch.utils._pytree import tree_map
 from transformers.models.auto import modeling_auto
 
 from sweeps.cases import NotApplicable
-from sweeps.models.overrides import NEED_TRAINING_MODE, OVERRIDES, REQUIRED_FIELDS, STAND_IN_TOWERS
+from sweeps.models.overrides import (
+    NEED_TRAINING_MODE,
+    OVERRIDES,
+    REQUIRED_FIELDS,
+    SUBSTITUTE_TOWERS,
+)
 from sweeps.models.shrinking import VOCABULARY, shrunk
 from sweeps.models.special_inputs import BATCH, LENGTH, SPECIAL_INPUTS, Prompt
 
@@ -86,7 +91,7 @@ def _build(name, keep):
 def _config(name, config_class, keep):
     default = config_class(**copy.deepcopy(REQUIRED_FIELDS.get(name, {})))
     config = shrunk(default, keep, OVERRIDES.get(name, {}))
-    if tower := STAND_IN_TOWERS.get(name):
+    if tower := SUBSTITUTE_TOWERS.get(name):
         # Assignment would check that the part is of the original's class.
         vars(config)["vision_config"] = transformers.AutoConfig.for_model(**tower)
     return config

@@ -12,7 +12,7 @@ _CODES = 16
 # a tie either way.
 _INDEXER_HEADS = 16
 
-# These vision towers come from timm, so a small model of Transformers' own stands in for each.
+# These vision towers come from timm, so a small model of Transformers' own replaces each.
 _RESNET = {
     "model_type": "resnet",
     "embedding_size": 8,
@@ -21,7 +21,7 @@ _RESNET = {
     "hidden_size": WIDTH,
     "hidden_act": "gelu",
 }
-STAND_IN_TOWERS = {
+SUBSTITUTE_TOWERS = {
     "fast_vlm": _RESNET,
     "gemma3n": _RESNET | {"vocab_offset": 112, "vocab_size": 8, "rms_norm_eps": 1e-6},
     "perception_lm": {

@@ -186,7 +186,7 @@ def test_a_jobs_flags_keep_the_users_and_stay_out_of_the_disk_key(machine, given
 
 @pytest.fixture
 def two_ranks(machine, monkeypatch):
-    """Returns a function that joins two threads as ranks, with a stand-in for libtpu's start."""
+    """Returns a function that joins two threads as ranks, with a mock of libtpu's start."""
     machine(V6E, 4)
     os.environ.pop("LIBTPU_INIT_ARGS", None)
     monkeypatch.setattr(job, "core", mock.Mock())

@@ -135,7 +135,7 @@ def _use_all(state: State, function: Any, args: Sequence[Any], kwargs: dict[str,
     given = [*args, *kwargs.values()]
     for value in given:
         (state.use_wholly if _shows_attributes(function) else state.use)(value)
-    if state.is_in_optimizer and not _keeps_trace(function):
+    if state.is_in_optimizer and not _keeps_track(function):
         host_program.pin(given)
 
 
@@ -147,8 +147,8 @@ def _shows_attributes(function: Any) -> bool:
     )
 
 
-def _keeps_trace(function: Any) -> bool:
-    """Whether what it works out from a traced number is traced too, or goes to an op."""
+def _keeps_track(function: Any) -> bool:
+    """Whether what it works out from a tracked number is tracked too, or goes to an op."""
     if function in (float, complex, str, repr, format, sum, divmod, hash):
         return False
     is_op = isinstance(function, type) and issubclass(function, torch._ops.OperatorBase)

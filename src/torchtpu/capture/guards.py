@@ -9,11 +9,11 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from torchtpu.capture import natives
-from torchtpu.capture.optimizers import Tracer
+from torchtpu.capture.optimizers import Tracker
 from torchtpu.capture.state import (
     ABSENT,
     Container,
-    Place,
+    Location,
     Probe,
     State,
     is_same,
@@ -65,19 +65,19 @@ class _WrappedGradient:
 class Guards:
     """A tensor that the step replaces, such as a hidden state, goes in and out like an argument."""
 
-    def __init__(self, state: State, tracer: Tracer, roots: Sequence[Any]) -> None:
+    def __init__(self, state: State, tracker: Tracker, roots: Sequence[Any]) -> None:
         """The `roots` must be free to die, and outlive these guards if they do not."""
         self.obstacle: str | None = None
-        self._slots: list[Place] = []
-        self._scratch: list[Place] = []
+        self._slots: list[Location] = []
+        self._scratch: list[Location] = []
         self.old: list[torch.Tensor] = []
         self.new: list[torch.Tensor] = []
         self._containers = dict(state.containers)
-        self._compare_places(state, tracer)
-        self._compare_containers_and_probes(state, tracer)
+        self._compare_locations(state, tracker)
+        self._compare_containers_and_probes(state, tracker)
         self._compare_gradients(state)
-        self._refuse_schedulers_state(state, tracer)
-        moving = {*map(id, self.old)} - state.found_twice | {*map(id, tracer.counters)}
+        self._refuse_schedulers_state(state, tracker)
+        moving = {*map(id, self.old)} - state.found_twice | {*map(id, tracker.counters)}
         lasting = [each for key, each in state.tensors.items() if key not in moving]
         plain = [
             x for x in lasting if is_plain_tensor(x.tensor) or is_plain_tensor(x.tensor, "cpu")
@@ -90,43 +90,45 @@ class Guards:
     def _refuse(self, what: str, line: str = "") -> None:
         self.obstacle = self.obstacle or f"it {what}{_at(line)}"
 
-    def _compare_places(self, state: State, tracer: Tracer) -> None:
-        followed = {(id(group), name) for group, name in tracer.settings}
-        scheduled = {id(group) for each in tracer.scheduled for group in each.param_groups}
-        self._places, dropped = [], set()
-        for key, place in state.places.items():
-            old, new = place.value, place.get()
+    def _compare_locations(self, state: State, tracker: Tracker) -> None:
+        followed = {(id(group), name) for group, name in tracker.settings}
+        scheduled = {id(group) for each in tracker.scheduled for group in each.param_groups}
+        self._locations, dropped = [], set()
+        for key, location in state.locations.items():
+            old, new = location.value, location.get()
             is_number = type(old) in (float, tuple) or isinstance(old, torch.Tensor)
             is_scheduled = key[0] in scheduled and is_number
             if key[0] in dropped:
                 continue
-            if is_scheduled and place.is_used_outside_optimizer:
-                self._refuse(f"uses {place.name}, which its scheduler sets", place.line)
-            elif key in followed and not (place.is_used_outside_optimizer or torch.is_tensor(old)):
+            if is_scheduled and location.is_used_outside_optimizer:
+                self._refuse(f"uses {location.name}, which its scheduler sets", location.line)
+            elif key in followed and not (
+                location.is_used_outside_optimizer or torch.is_tensor(old)
+            ):
                 continue
             elif is_same(old, new):
-                place.value = new
-                self._places.append(place)
+                location.value = new
+                self._locations.append(location)
             elif _is_empty_again(old, new, state):
                 self._containers.pop(id(old), None)
                 dropped.add(id(old))
-                place.value = type(old)
-                self._scratch.append(place)
+                location.value = type(old)
+                self._scratch.append(location)
             elif is_plain_tensor(old) and is_plain_tensor(new):
-                place.value = None
-                self._slots.append(place)
+                location.value = None
+                self._slots.append(location)
                 self.old.append(old)
                 self.new.append(new)
                 if old.shape != new.shape:
-                    self._refuse(f"changes the shape of {place.name}", place.line)
+                    self._refuse(f"changes the shape of {location.name}", location.line)
             else:
-                self._refuse(f"changes {place.name}", place.line)
+                self._refuse(f"changes {location.name}", location.line)
 
-    def _compare_containers_and_probes(self, state: State, tracer: Tracer) -> None:
+    def _compare_containers_and_probes(self, state: State, tracker: Tracker) -> None:
         for items, keys, name, line in self._containers.values():
             if not _are_same_keys(keys_of(items), keys):
                 self._refuse(f"adds to or removes from {name}", line)
-        counters = {*map(id, tracer.counters)}
+        counters = {*map(id, tracker.counters)}
         if counters & state.used_outside_optimizer:
             self._refuse("uses a number that its optimizer keeps on the host")
         self._probes = [probe for probe in state.probes.values() if probe.subject not in counters]
@@ -155,13 +157,13 @@ class Guards:
             elif leaf.grad is not old or not leaf.is_cpu:
                 self._refuse(f"gives {name} a gradient that is not a plain tpu tensor")
 
-    def _refuse_schedulers_state(self, state: State, tracer: Tracer) -> None:
+    def _refuse_schedulers_state(self, state: State, tracker: Tracker) -> None:
         """A replay steps its schedulers after all else."""
         schedulers = (each for each in state.objects if issubclass(type(each), LRScheduler))
-        owners = {id(vars(each)) for each in schedulers if each.optimizer in tracer.scheduled}
-        for (owner, key), place in state.places.items():
-            if owner in owners and place.value is not ABSENT and key != "optimizer":
-                self._refuse(f"uses {place.name}, which its scheduler sets", place.line)
+        owners = {id(vars(each)) for each in schedulers if each.optimizer in tracker.scheduled}
+        for (owner, key), location in state.locations.items():
+            if owner in owners and location.value is not ABSENT and key != "optimizer":
+                self._refuse(f"uses {location.name}, which its scheduler sets", location.line)
 
     def _find_classes(self, state: State, roots: Sequence[Any], moving: set[int]) -> None:
         skipped = moving | {*map(id, roots)}
@@ -175,16 +177,20 @@ class Guards:
         """The core compares identities, which is enough in nearly every call."""
         items, absent, attributes = list[Any](), list[Any](), list[Any]()
         self._others = []
-        for place in self._places:
-            if place.value is not ABSENT:
-                (attributes if place.is_attribute else items).append(
-                    (place.owner, place.key, place.value)
+        for location in self._locations:
+            if location.value is not ABSENT:
+                (attributes if location.is_attribute else items).append(
+                    (location.owner, location.key, location.value)
                 )
-            elif issubclass(type(place.owner), dict) and not place.is_attribute:
-                if id(place.owner) not in self._containers or type(place.key) in (str, bytes, int):
-                    absent.append((place.owner, place.key))
-            elif place.is_attribute or type(place.owner) is types.CellType:
-                self._others.append(place)
+            elif issubclass(type(location.owner), dict) and not location.is_attribute:
+                if id(location.owner) not in self._containers or type(location.key) in (
+                    str,
+                    bytes,
+                    int,
+                ):
+                    absent.append((location.owner, location.key))
+            elif location.is_attribute or type(location.owner) is types.CellType:
+                self._others.append(location)
         sized = [container.items for container in self._containers.values()]
         self._snapshot = core().snapshot(items, absent, attributes, sized, typed)
 
@@ -196,14 +202,14 @@ class Guards:
         """What is not as it was."""
         if any((each.leaf.grad is not None) != each.was_defined for each in self._wrapped):
             return "a gradient changes between calls"
-        for place in self._scratch:
-            if type(value := place.get()) is not place.value or value:
-                return _changed(place)
+        for location in self._scratch:
+            if type(value := location.get()) is not location.value or value:
+                return _changed(location)
         if not (self._snapshot.is_unchanged() and all(p.get() is ABSENT for p in self._others)):
             if name := next(self._changes(roots), None):
                 return name
-            for place in self._places:
-                place.value = place.get()
+            for location in self._locations:
+                location.value = location.get()
             self._take_snapshot([*self._typed, *roots])
         return next(
             (_changed(probe) for probe in self._probes if probe.ask() != probe.answer), None
@@ -211,7 +217,9 @@ class Guards:
 
     def _changes(self, roots: Sequence[Any]) -> Iterator[str]:
         yield from (
-            _changed(place) for place in self._places if not is_same(place.get(), place.value)
+            _changed(location)
+            for location in self._locations
+            if not is_same(location.get(), location.value)
         )
         for container in self._containers.values():
             if not _are_same_keys(keys_of(container.items), container.keys):
@@ -223,15 +231,15 @@ class Guards:
 
     def carried(self) -> list[Any]:
         gradients = [_inner(each.leaf.grad) for each in self._wrapped if each.was_defined]
-        return [place.get() for place in self._slots] + gradients
+        return [location.get() for location in self._slots] + gradients
 
     def saved(self, carried: Sequence[torch.Tensor]) -> Callable[[], None]:
-        """Gives a function that puts these in the places of the tensors that the step replaces."""
+        """Gives a function that puts these back for the tensors that the step replaces."""
         pairs = [*zip(self._slots, carried, strict=False)]
 
         def put_back() -> None:
-            for place, tensor in pairs:
-                place.put(tensor)
+            for location, tensor in pairs:
+                location.put(tensor)
             for each in self._wrapped:
                 each.leaf.grad = None
 
@@ -239,8 +247,8 @@ class Guards:
 
     def put_back(self, tensors: Sequence[torch.Tensor]) -> None:
         remaining = iter(tensors)
-        for place in self._slots:
-            place.put(next(remaining))
+        for location in self._slots:
+            location.put(next(remaining))
         for each in self._wrapped:
             if each.is_defined:
                 each.put_back(next(remaining))
@@ -252,7 +260,7 @@ def _at(line: str) -> str:
     return f", at {line}" if line else ""
 
 
-def _changed(part: Place | Probe | Container) -> str:
+def _changed(part: Location | Probe | Container) -> str:
     return f"{part.name} changes between calls, and it uses that{_at(part.line)}"
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from torchtpu.capture.host_program import Compiled, HostProgram, Traced, plain
+from torchtpu.capture.host_program import Compiled, HostProgram, Tracked, plain
 from torchtpu.capture.state import State
 from torchtpu.native import core
 from torchtpu.ops.kit.trees import leaves, tensors_in
@@ -49,7 +49,7 @@ def _is_host_scalar(value: object) -> bool:
 class _DeviceCall(NamedTuple):
     # The capture's numbers that came from it.
     sites: range
-    traced: Sequence[Traced]
+    tracked: Sequence[Tracked]
     constants: Sequence[float]
 
 
@@ -57,19 +57,19 @@ class Stepped(NamedTuple):
     optimizer: Optimizer
     # How many of the capture's checks come before its step.
     checks: int
-    # Its own among the tracer's counters.
+    # Its own among the tracker's counters.
     counters: range
 
 
 class HostWork:
     """What the host does in each replay."""
 
-    def __init__(self, tracer: "Tracer", sites: Sequence[int], program: Compiled) -> None:
+    def __init__(self, tracker: "Tracker", sites: Sequence[int], program: Compiled) -> None:
         self._sites, self._program = sites, program
-        self._views = [counter.detach().numpy() for counter in tracer.counters]
-        self._settings = tracer.settings
-        self.scheduler_steps = tracer.scheduler_steps
-        self.stepped = tracer.stepped
+        self._views = [counter.detach().numpy() for counter in tracker.counters]
+        self._settings = tracker.settings
+        self.scheduler_steps = tracker.scheduler_steps
+        self.stepped = tracker.stepped
         self._counts_before: list[Any] = []
 
     def saved(self, stepped: Stepped) -> Callable[[], None]:
@@ -102,7 +102,7 @@ class HostWork:
         return None if numbers is None else list(zip(self._sites, numbers, strict=True))
 
 
-class Tracer(TorchFunctionMode):
+class Tracker(TorchFunctionMode):
     """It is a mode only within an optimizer's step."""
 
     def __init__(self, state: State) -> None:
@@ -134,11 +134,11 @@ class Tracer(TorchFunctionMode):
 
     def finish(self, numbers: Sequence[float]) -> HostWork:
         """Finds which of the capture's numbers came from the host's program."""
-        found: dict[int, Traced] = {}
+        found: dict[int, Tracked] = {}
         for call in self._calls:
             by_value = collections.defaultdict(list)
-            for traced in call.traced:
-                by_value[plain(traced)].append(traced)
+            for tracked in call.tracked:
+                by_value[plain(tracked)].append(tracked)
             for value, (first, *others) in by_value.items():
                 sites = [site for site in call.sites if numbers[site] == value]
                 # Equal numbers cannot be told apart, so they must stay equal.
@@ -162,11 +162,11 @@ class Tracer(TorchFunctionMode):
         if not (tensors := tensors_in([given, result])):
             return result
         if not all(tensor.is_cpu for tensor in tensors):
-            traced = [x for x in given if isinstance(x, Traced)]
-            traced += [self._program.call(float, x) for x in given if _is_host_scalar(x)]
+            tracked = [x for x in given if isinstance(x, Tracked)]
+            tracked += [self._program.call(float, x) for x in given if _is_host_scalar(x)]
             constants = [x for x in given if type(x) in (int, float)]
             sites = range(first, core().captured_so_far()[1])
-            self._calls += [_DeviceCall(sites, traced, constants)] if traced else []
+            self._calls += [_DeviceCall(sites, tracked, constants)] if tracked else []
         elif func is torch.Tensor.item and isinstance(result, float):
             return self._program.note_read(result, args[0])
         elif result is None or tensors_in(result) or func.__name__ in _READS_VALUE:
@@ -189,7 +189,7 @@ class Tracer(TorchFunctionMode):
         for group in optimizer.param_groups:
             for name, value in list(group.items()):
                 if _has_floats(value):
-                    self._in_step.enter_context(self._traced_setting(group, name))
+                    self._in_step.enter_context(self._tracked_setting(group, name))
                 elif _is_host_scalar(value):
                     self.counters.append(value)
                 else:
@@ -206,10 +206,10 @@ class Tracer(TorchFunctionMode):
             self._in_step.close()
 
     @contextlib.contextmanager
-    def _traced_setting(self, group: dict[str, Any], name: str) -> Iterator[None]:
+    def _tracked_setting(self, group: dict[str, Any], name: str) -> Iterator[None]:
         value, read = group[name], self._program.call
-        self._state.place(group, name, f"the optimizer's {name}")
-        traced = group[name] = (
+        self._state.location(group, name, f"the optimizer's {name}")
+        tracked = group[name] = (
             tuple(read(_item, group, name, index) for index in range(len(value)))
             if isinstance(value, tuple)
             else read(_item, group, name)
@@ -217,7 +217,7 @@ class Tracer(TorchFunctionMode):
         try:
             yield
         finally:
-            group[name] = value if group[name] is traced else plain(group[name])
+            group[name] = value if group[name] is tracked else plain(group[name])
 
     @contextlib.contextmanager
     def step_of(self, frame: types.FrameType, function: Any) -> Iterator[None]:

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from torchtpu.capture.arguments import Arguments
 from torchtpu.capture.guards import Guards, is_plain_tensor
 from torchtpu.capture.observer import Observer
-from torchtpu.capture.optimizers import Tracer
+from torchtpu.capture.optimizers import Tracker
 from torchtpu.capture.signals import Signals
 from torchtpu.capture.state import State, Unseen, is_same
 from torchtpu.native import core
@@ -39,8 +39,8 @@ class Recording:
         self, function: Any, arguments: Arguments, seeks_padding: bool, is_observed: bool
     ) -> Any:
         """Runs the function, and then all that it recorded. Returns its result."""
-        tracer, signals = Tracer(state := State()), Signals()
-        observer = Observer(state, tracer)
+        tracker, signals = Tracker(state := State()), Signals()
+        observer = Observer(state, tracker)
         if not is_observed:
             observer.stop("was not observed", None)
 
@@ -48,7 +48,7 @@ class Recording:
             with signals.allowed(False):
                 cause = what[0].lower() + what[1:].rstrip(",").removesuffix(" by the host")
                 observer.stop(f"needs the host for {cause}", sys._getframe())
-                self._end_unfinished(arguments, tracer)
+                self._end_unfinished(arguments, tracker)
                 arguments.rejoin()
                 core().exchange_fuses(True)
 
@@ -57,21 +57,21 @@ class Recording:
             try:
                 core().begin_capture(seeks_padding, escape)
                 arguments.mirror()
-                result = self._observe(function, arguments, state, observer, tracer, signals)
+                result = self._observe(function, arguments, state, observer, tracker, signals)
                 if core().is_capturing() and not self.obstacle:
-                    self._guards = Guards(state, tracer, arguments.objects)
-                    self.obstacle = self._guards.obstacle or tracer.obstacle
+                    self._guards = Guards(state, tracker, arguments.objects)
+                    self.obstacle = self._guards.obstacle or tracker.obstacle
                 state.forget()  # What the step has let go of must not become an output.
                 gc.collect(0)
                 if core().is_capturing() and not self.obstacle:
-                    self._end(arguments, tracer)
+                    self._end(arguments, tracker)
                 return result
             finally:
                 # The Python so far has had its effects, and the tensors must keep in step with it.
                 self._results = []
                 if core().is_capturing():
                     vars(self).pop("_guards", None)
-                    self._end_unfinished(arguments, tracer)
+                    self._end_unfinished(arguments, tracker)
                 core().exchange_fuses(fused)
                 core().launch_due()
                 arguments.write_back()
@@ -82,7 +82,7 @@ class Recording:
         arguments: Arguments,
         state: State,
         observer: Observer,
-        tracer: Tracer,
+        tracker: Tracker,
         signals: Signals,
     ) -> Any:
         before = _host_settings()
@@ -91,7 +91,7 @@ class Recording:
             arguments.show_to(state)
         except Unseen as unseen:
             observer.stop(str(unseen), None)
-        with tracer.following(), signals.allowed():
+        with tracker.following(), signals.allowed():
             result = observer.call(function, *arguments.unpacked())
         if _host_settings() != before:
             observer.stop("draws random numbers on the host, or changes a setting", None)
@@ -119,13 +119,13 @@ class Recording:
         self._leaves = [None if at in filled else leaf for at, leaf in enumerate(leaves)]
         return result
 
-    def _end_unfinished(self, arguments: Arguments, tracer: Tracer) -> None:
+    def _end_unfinished(self, arguments: Arguments, tracker: Tracker) -> None:
         """Its ops run once, and it is never replayed."""
         self._check_count = core().captured_so_far()[3]
         self._replay = core().end_capture(arguments.tensors, [], [])
-        self._run_first(arguments, _undos_of(tracer))
+        self._run_first(arguments, _undos_of(tracker))
 
-    def _end(self, arguments: Arguments, tracer: Tracer) -> None:
+    def _end(self, arguments: Arguments, tracker: Tracker) -> None:
         guards, self._check_count = self._guards, core().captured_so_far()[3]
         if not _are_done_with_autograd(guards.new):
             self.obstacle = "it keeps a tensor that needs gradients"
@@ -133,18 +133,18 @@ class Recording:
         named = {t.untyped_storage() for t in guards.watched if is_plain_tensor(t)}
         given = enumerate(arguments.tensors + guards.old)
         self._pinned = [(at, s) for at, t in given if (s := t.untyped_storage()) in named]
-        undos = [*_undos_of(tracer), (self._check_count, guards.saved(guards.old))]
+        undos = [*_undos_of(tracker), (self._check_count, guards.saved(guards.old))]
         self._replay = core().end_capture(
             arguments.tensors + guards.old, self._results + guards.new, guards.leaves
         )
-        self._finish(tracer, arguments.written())
+        self._finish(tracker, arguments.written())
         self._run_first(arguments, undos)
 
-    def _finish(self, tracer: Tracer, written: list[int]) -> None:
+    def _finish(self, tracker: Tracker, written: list[int]) -> None:
         self._replay.watch(self._guards.watched, self._guards.written, written)
         self._fingerprint = self._replay.fingerprint()
-        self._host = tracer.finish(self._fingerprint.numbers)
-        self._settings = tracer.first_settings
+        self._host = tracker.finish(self._fingerprint.numbers)
+        self._settings = tracker.first_settings
         self._guards.let_go()
         self._results = []
 
@@ -249,8 +249,8 @@ class Recording:
         return self._spec.unflatten(leaves)
 
 
-def _undos_of(tracer: Tracer) -> Undos:
-    return [(each.checks, undo) for each, undo in zip(tracer.stepped, tracer.undos, strict=False)]
+def _undos_of(tracker: Tracker) -> Undos:
+    return [(each.checks, undo) for each, undo in zip(tracker.stepped, tracker.undos, strict=False)]
 
 
 def _host_settings() -> tuple[bytes, int]:

@@ -39,7 +39,7 @@ class Signals:
 
     def _arrive(self, number: int, frame: Any) -> None:
         self._waiting.append((number, frame))
-        # In our own code it could leave an optimizer half traced. The next signal cannot wait.
+        # In our own code it could leave an optimizer half tracked. The next signal cannot wait.
         if self._may_raise and (len(self._waiting) > 1 or not _is_in_ours(frame)):
             self._may_raise = False
             self._handle_waiting()
