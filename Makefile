@@ -82,9 +82,9 @@ sweep-models: install
 	$(BIN)/python -m sweeps.models
 	$(BIN)/python -m sweeps.models.report
 
-# Downloads the source distribution of Transformers, which holds its tests.
+# TRANSFORMERS is the path of a checkout, since the installed package has no tests.
 sweep-common-tests: install
-	$(BIN)/python -m sweeps.common_tests
+	$(BIN)/python -m sweeps.common_tests "$(TRANSFORMERS)"
 
 # torchtitan needs a newer torch, and an older tokenizers.
 sweep-titan:

@@ -1,4 +1,4 @@
-"""python -m sweeps.common_tests: run the suite on the CPU and on `tpu`, and compare the two."""
+"""python -m sweeps.common_tests CHECKOUT [pytest's options]: compare the CPU with `tpu`."""
 
 import importlib.metadata
 import os
@@ -10,31 +10,30 @@ from pathlib import Path
 from sweeps.common_tests.report import pass_rate
 
 FOLDER = Path("build/models/common_tests").resolve()
-# The mixin imports these, and the source distribution leaves them out.
-_MISSING = {
-    "exporters/test_export.py": "ExportTesterMixin",
-    "generation/test_utils.py": "GenerationTesterMixin",
-}
 
 
-def fetch_tests():
-    release = importlib.metadata.version("transformers")
-    download = [sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation"]
-    download += ["--no-binary=transformers", f"--dest={FOLDER}", f"transformers=={release}"]
-    subprocess.run(download, check=True)
-    shutil.unpack_archive(FOLDER / f"transformers-{release}.tar.gz", FOLDER, filter="data")
-    tests = shutil.copytree(
-        FOLDER / f"transformers-{release}" / "tests", FOLDER / "tests", dirs_exist_ok=True
+def tests_in(checkout):
+    tests = Path(checkout).expanduser() / "tests"
+    if checkout and (tests / "test_modeling_common.py").is_file():
+        return tests
+    problem = f"{tests} has no test_modeling_common.py." if checkout else "No checkout was given."
+    sys.exit(
+        f"{problem} Run `make sweep-common-tests TRANSFORMERS=PATH`, with the path of a checkout "
+        f"of Transformers {importlib.metadata.version('transformers')}."
     )
-    for path, name in _MISSING.items():
-        (tests / path).parent.mkdir(exist_ok=True)
-        (tests / path).write_text(f"class {name}: pass\n")
-    (tests / "__init__.py").touch()
-    return shutil.copy(Path(__file__).with_name("suite.py"), tests)
 
 
-def main():
-    suite = fetch_tests()
+def suite_among(tests):
+    """Puts it into a copy, so that the checkout stays as it is."""
+    copy = FOLDER / "tests"
+    shutil.rmtree(copy, ignore_errors=True)
+    shutil.copytree(tests, copy)
+    (copy / "__init__.py").touch()
+    return shutil.copy(Path(__file__).with_name("suite.py"), copy)
+
+
+def main(checkout="", *options):
+    suite = suite_among(tests_in(checkout))
     for device in ("cpu", "tpu"):
         variables = {"TRANSFORMERS_TEST_DEVICE": device}
         if device == "tpu":
@@ -45,9 +44,9 @@ def main():
             f"--rootdir={FOLDER}",
             f"--junitxml={device}.xml",
         ]
-        subprocess.run([*command, suite, *sys.argv[1:]], cwd=FOLDER, env=os.environ | variables)
+        subprocess.run([*command, suite, *options], cwd=FOLDER, env=os.environ | variables)
     print(pass_rate(FOLDER))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
