@@ -29,6 +29,7 @@ _PYTORCH = {
     "torch.nn.attention.flex_attention": "flex_attention",
     "torch.nn.parallel.data_parallel": "data_parallel",
     "torch.nn.parallel.distributed": "ddp",
+    "torch.optim.optimizer": "optimizers",
     "torch.serialization": "serialization",
     "torch.storage": "storage",
     "torch.utils.dlpack": "dlpack",
