@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from torchtpu.device import autocast, capturing, modes, second_order, shapes
+from torchtpu.device import autocast, capturing, modes, packing, recurrent, second_order, shapes
 from torchtpu.native import core, own_ops
 from torchtpu.native.protocol import EarlyHooks
 from torchtpu.profiling import kineto, tracer
@@ -43,6 +43,8 @@ def register() -> None:
     torch._register_device_module(_NAME, sys.modules["torchtpu.device"])
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     second_order.install()
+    packing.install()
+    recurrent.install()
     own_ops.barrier()
     autocast.install()
     modes.set_eager_mode(mode, check_finite=check_finite)

@@ -28,3 +28,12 @@ def barrier() -> OpOverload:
     _library.impl(op, lambda inputs: [*map(torch.empty_like, inputs)], "Meta")
     torch.library.register_autograd(op, lambda _, grads: grads, lib=_library)
     return op
+
+
+@functools.cache
+def recurrence() -> OpOverload:
+    """One recurrent layer, or its derivative of some order: see `ops/recurrent_loop.py`."""
+    return define_op(
+        "recurrence(Tensor[] tensors, Tensor? is_active, str cell, int directions, "
+        "bool has_biases, bool projects, int order) -> Tensor[]"
+    )

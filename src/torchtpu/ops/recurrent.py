@@ -1,4 +1,4 @@
-"""The gates of one LSTM or GRU step. PyTorch does the matrix products and the loop."""
+"""The gates of one step of an LSTM or a GRU cell. PyTorch does the matrix products."""
 
 import jax.numpy as jnp
 from jax import Array, lax
