@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import math
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 import torchtpu
 import torchtpu.pallas as tp
+from sweeps.padded import poisoned
 from sweeps.tpu import launches_of, text_of
-from tests.helpers import assert_same, run_python, to, warm_up
+from tests.helpers import assert_same, compiles_of, run_python, to, warm_up
 
 
 def doubling(x, block=(128, 128)):
@@ -246,3 +248,92 @@ def test_hugging_faces_kernels_load_a_tpu_variant(tmp_path):
         layer = kernels.kernelize(Layer(), mode=kernels.Mode.INFERENCE, device="tpu")
     assert_same(layer(x), x * 3)
     assert_goes_through_mosaic(lambda: layer(x))
+
+
+@tp.custom_jax_kernel(padding=tp.Padding("bt_, _, bt -> b_, bt_", [0, 0, -math.inf], "sizes"))
+def pooled(x, weight, scores, *, sizes):
+    y = jnp.sin(x * weight)
+    return y.sum(1) / sizes["t"], y * jax.nn.softmax(jnp.maximum(scores, -1e9))[..., None]
+
+
+def pooled_in_torch(x, weight, scores):
+    y = (x * weight).sin()
+    return y.mean(1), y * scores.softmax(1)[..., None]
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_kernel_that_accepts_padding_settles(is_compiled):
+    def run(function, *inputs):
+        results = function(*(x.requires_grad_() for x in inputs))
+        return results, torch.autograd.grad(sum(y.square().sum() for y in results), inputs)
+
+    def step(length):
+        inputs = torch.randn(3, length, 4), torch.randn(4), torch.randn(3, length)
+        assert_same(run(kernel, *to("tpu", inputs)), run(pooled_in_torch, *inputs))
+
+    torch.compiler.reset()
+    kernel = torch.compile(pooled, fullgraph=True) if is_compiled else pooled
+    with poisoned():
+        counts = [compiles_of(step, length) for length in (17, 25, 20, 29, 22, 31, 18)]
+    assert counts[-3:] == [0, 0, 0]
+
+
+def test_a_padded_kernel_gets_whole_blocks():
+    kernel = tp.custom_jax_kernel(doubling, padding=tp.Padding("n_ -> n_", multiple_of=128))
+    for rows in (1, 130):
+        x = torch.randn(rows, 128)
+        assert_same(kernel(x.to("tpu")), 2 * x)
+    padded = torch.tpu.mark_dynamic(x.to("tpu"), 0, max=200)
+    assert_goes_through_mosaic(lambda: assert_same(kernel(padded), 2 * x))
+
+
+def test_a_padded_kernel_writes_only_real_elements():
+    padding = tp.Padding("n, n -> n, ")
+    kernel = tp.custom_jax_kernel(
+        lambda x, y: (x + y + 1, y.sum()), inplace_argnums=0, padding=padding
+    )
+    whole, y = torch.zeros(9, device="tpu"), torch.arange(5.0)
+    total = kernel(whole[2:7], torch.tpu.mark_dynamic(y.to("tpu"), 0, max=16))[1]
+    assert (whole.tolist(), total.item()) == ([0, 0, 1, 2, 3, 4, 5, 0, 0], 10)
+
+
+def test_a_padded_custom_op_is_given_its_sizes():
+    @tp.jax_op("tests::padded_mean", padding=tp.Padding("n ->", sizes="sizes"))
+    def mean(x: jax.Array, sizes: dict) -> jax.Array:
+        return x.sum() / sizes["n"]
+
+    assert mean(torch.tpu.mark_dynamic(torch.arange(5.0).to("tpu"), 0, max=16)).item() == 2
+
+
+def test_an_edit_of_a_padded_kernel_is_never_stale(tmp_path):
+    code = """
+        import torch, torchtpu.pallas as tp
+        kernel = tp.custom_jax_kernel(
+            lambda x: x * ({} if len(x) == 16 else 1), padding=tp.Padding("n -> n")
+        )
+        y = kernel(torch.tpu.mark_dynamic(torch.ones(5).to("tpu"), 0, max=16))
+        print(y.tolist()[0], torch.tpu.stats().compiles)
+    """
+    runs = [run_python(code.format(n), TORCH_TPU_CACHE_DIR=tmp_path).split() for n in (2, 2, 3)]
+    assert [value for value, _ in runs] == ["2.0", "2.0", "3.0"] and runs[1][1] == "0"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["ab, a"], "cannot read dims.*Write a word"),
+        (["ab, a -> ac"], "no tensor has the letter c"),
+        (["ab, a -> ab", [0]], "one for each of its 2 tensors"),
+        (["ab, a -> ab", 0, "sizes"], "no keyword argument 'sizes'"),
+        (["ab, a -> ab", 0, None, 0], "Pass a positive int"),
+        (["ab -> ab"], r"got tensors of shapes \[\[3, 3\], \[2\]\]"),
+        (["ab, a -> ab"], "a has the sizes 3 and 2"),
+        (["ab, _ -> a"], "returns the shapes"),
+        (["ab, _ -> ba"], "returns the shapes"),
+        (["ab, _ -> a_"], "_ only where its size is fixed"),
+    ],
+)
+def test_a_bad_padding_is_refused(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        kernel = tp.custom_jax_kernel(lambda x, y: x + y.sum(), padding=tp.Padding(*arguments))
+        kernel(torch.ones(3, 3, device="tpu"), torch.ones(2, device="tpu"))

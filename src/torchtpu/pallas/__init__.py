@@ -4,25 +4,34 @@ import functools as _functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-__all__ = ["custom_jax_kernel", "helion_kernel", "jax_op"]
+from torchtpu.pallas.padding import Padding
+
+__all__ = ["Padding", "custom_jax_kernel", "helion_kernel", "jax_op"]
 
 
 def custom_jax_kernel(
-    fn: Callable[..., Any] | None = None, *, inplace_argnums: int | Sequence[int] = ()
+    fn: Callable[..., Any] | None = None,
+    *,
+    inplace_argnums: int | Sequence[int] = (),
+    padding: Padding | None = None,
 ) -> Any:
     """Make a function of JAX arrays take and return `tpu` tensors, with gradients.
 
     Arguments that are not tensors are static. The first results are written into the positional
-    arguments at `inplace_argnums`, which are returned in their place.
+    arguments at `inplace_argnums`, which are returned in their place. Without `padding`, it is
+    compiled for each shape.
     """
     if fn is None:
-        return _functools.partial(custom_jax_kernel, inplace_argnums=inplace_argnums)
+        return _functools.partial(
+            custom_jax_kernel, inplace_argnums=inplace_argnums, padding=padding
+        )
     from torchtpu.pallas.calling import wrap
 
-    return wrap(fn, [inplace_argnums] if isinstance(inplace_argnums, int) else inplace_argnums)
+    written = [inplace_argnums] if isinstance(inplace_argnums, int) else inplace_argnums
+    return wrap(fn, written, padding)
 
 
-def helion_kernel(kernel: Any) -> Any:
+def helion_kernel(kernel: Any, *, padding: Padding | None = None) -> Any:
     """Make a Helion kernel that has the Pallas backend take and return `tpu` tensors."""
     from torchtpu.pallas.calling import wrap
 
@@ -31,7 +40,7 @@ def helion_kernel(kernel: Any) -> Any:
             f"helion_kernel takes a Helion kernel, but got {kernel!r}. "
             'Put @helion.kernel(backend="pallas") below it.'
         )
-    return wrap(kernel.jax_fn, (), kernel.name)
+    return wrap(kernel.jax_fn, (), padding, kernel.name)
 
 
 def jax_op(
@@ -39,16 +48,17 @@ def jax_op(
     fn: Callable[..., Any] | None = None,
     *,
     donate_argnums: int | Sequence[int] | None = None,
+    padding: Padding | None = None,
 ) -> Any:
     """Make a `torch.library` custom op, such as `"ns::name"`, from an annotated JAX function.
 
     `donate_argnums` permits the reuse of those arguments' memory. They always stay valid here.
     """
     if fn is None:
-        return _functools.partial(jax_op, name, donate_argnums=donate_argnums)
+        return _functools.partial(jax_op, name, donate_argnums=donate_argnums, padding=padding)
     from torchtpu.pallas.custom_ops import define
 
-    return define(name, fn)
+    return define(name, fn, padding)
 
 
 def to_jax(tensor: Any) -> Any:

@@ -12,18 +12,22 @@ import jax
 import torch
 
 from torchtpu.pallas.calling import wrap
+from torchtpu.pallas.padding import Padding
 
 
-def define(name: str, function: Callable[..., Any]) -> Any:
+def define(name: str, function: Callable[..., Any], padding: Padding | None) -> Any:
     signature = inspect.signature(function, eval_str=True)
-    kernel = wrap(function, (), name)
+    kernel = wrap(function, (), padding, name)
+    supplied = padding and padding.sizes
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return kernel(*args, **kwargs)
 
     call.__signature__ = signature.replace(  # type: ignore[attr-defined]
         parameters=[
-            p.replace(annotation=_for_torch(p.annotation)) for p in signature.parameters.values()
+            p.replace(annotation=_for_torch(p.annotation))
+            for p in signature.parameters.values()
+            if p.name != supplied
         ],
         return_annotation=_for_torch(signature.return_annotation),
     )

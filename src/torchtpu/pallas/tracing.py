@@ -26,8 +26,8 @@ Types = Sequence[jax.ShapeDtypeStruct]
 # From arrays to a flat list of arrays.
 Function = Callable[..., list[Array]]
 
-# Ops refer to a kernel by its identity, for as long as its function lives.
-KERNELS: weakref.WeakValueDictionary[int, "Kernel"] = weakref.WeakValueDictionary()
+# Ops refer to a kernel, plain or padded, by its identity, for as long as its function lives.
+KERNELS: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 class Kernel:
