@@ -85,7 +85,9 @@ class _Stack(NamedTuple):
             if number and self.dropout and self.is_training:
                 x = torch.dropout(x, self.dropout, True)
             tensors = x, *first, *self.weights[number * count :][:count]
-            x, *last = _Recurrence.apply(layer, 0, is_active, *(t.to(_dtype_of(t)) for t in tensors))
+            x, *last = _Recurrence.apply(
+                layer, 0, is_active, *(t.to(_dtype_of(t)) for t in tensors)
+            )
             finals.append(last)
         return x, *(torch.cat(s) if self.layers > 1 else s[0] for s in zip(*finals, strict=True))
 

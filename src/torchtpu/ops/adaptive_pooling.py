@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from jax import Array
 
-from torchtpu.ops.kit import context
+from torchtpu.ops.kit import context, extents
 from torchtpu.ops.kit.indices import checked
 from torchtpu.ops.kit.numerics import cast, per_axis, widen
 from torchtpu.ops.kit.table import aten, precondition, require
-from torchtpu.ops.pooling import for_each_rank, scatter_to_positions
-from torchtpu.ops.resampling import adaptive_windows
+from torchtpu.ops.pooling import for_each_rank, plane_of, scatter_to_positions
+from torchtpu.ops.resampling import adaptive_windows, pad_adaptive
 
 Ints = Sequence[int]
 
@@ -33,12 +33,16 @@ def _max_over(x: Array, windows: Sequence[Any]) -> tuple[Array, Array]:
     first_peak = jnp.where(values == peaks, positions, planes.shape[2]).min(2)
     last_nan = jnp.where(values != values, positions, -1).max(2)
     chosen = jnp.where(last_nan >= 0, last_nan, first_peak)
+    if extents.is_padded(plane := plane_of(x, rank)):
+        chosen = extents.positions(plane)[chosen]
     return peaks.reshape(context.result_shape()), chosen.reshape(context.result_shape())
 
 
 def _adaptive_max(rank: int, x: Array, sizes: Ints) -> tuple[Array, Array]:
-    windows = map(adaptive_windows, x.shape[-rank:], context.result_shape()[-rank:])
-    return _max_over(x, [np.minimum(at, ends - 1).astype(np.int32)[None] for at, ends in windows])
+    windows = map(
+        adaptive_windows, context.dims_of_array(x)[-rank:], context.result_shape()[-rank:]
+    )
+    return _max_over(x, [jnp.minimum(at, ends - 1).astype(np.int32)[None] for at, ends in windows])
 
 
 def _fractional_max(
@@ -84,11 +88,11 @@ def _check_fractional(
     )
 
 
-for_each_rank("adaptive_max_pool{}d", _adaptive_max)
-for_each_rank("adaptive_max_pool{}d_backward", _max_backward)
-for_each_rank("fractional_max_pool{}d", _fractional_max, pads=False)
-for_each_rank("fractional_max_pool{}d_backward", _max_backward, pads=False, use_meta=False)
-for_each_rank("max_unpool{}d", _unpool, pads=False)
+for_each_rank("adaptive_max_pool{}d", _adaptive_max, pad_adaptive)
+for_each_rank("adaptive_max_pool{}d_backward", _max_backward, pad_adaptive)
+for_each_rank("fractional_max_pool{}d", _fractional_max)
+for_each_rank("fractional_max_pool{}d_backward", _max_backward, use_meta=False)
+for_each_rank("max_unpool{}d", _unpool)
 for _rank in (2, 3):
     precondition(getattr(aten, f"fractional_max_pool{_rank}d"))(
         functools.partial(_check_fractional, _rank)

@@ -11,14 +11,8 @@ import torch
 from jax import Array, lax
 
 from torchtpu.ops.kit import context, extents
-from torchtpu.ops.kit.extents import Dim
 from torchtpu.ops.kit.numerics import along, cast, per_axis, widen
-from torchtpu.ops.kit.padding import (
-    Form,
-    Label,
-    Layouts,
-    padding_rule,
-)
+from torchtpu.ops.kit.padding import Form, labels_of_windows, padding_rule
 from torchtpu.ops.kit.table import aten, lowering, precondition, require, stepwise
 from torchtpu.ops.normalization import masked
 
@@ -84,12 +78,6 @@ def convolution(x: Array, weight: Array, bias: Array | None, *layout: object) ->
     return y if bias is None else widen(y) + along(widen(bias), 1, y.ndim)
 
 
-def _slid(axis: int, stride: int, margin: int, size: int, layouts: Layouts) -> Dim:
-    """The dimension that a window leaves, of an input dimension of this size."""
-    bound = (extents.length_of(layouts[axis]) + margin) // stride + 1
-    return extents.padded((size + margin) // stride + 1, bound * extents.is_padded(layouts[axis]))
-
-
 @padding_rule(aten.convolution)
 def _pad_convolution(
     form: Form, x: torch.Tensor, weight: torch.Tensor, bias: Any, *layout: Any
@@ -97,18 +85,15 @@ def _pad_convolution(
     """Zeros in the padding are what the convolution would put beyond the edge."""
     rank, is_transposed = x.dim() - 2, layout[3]
     stride, padding, dilation = (per_axis(values, rank) for values in layout[:3])
-    inputs: list[Label] = ["n", None]
-    outputs = inputs.copy()
-    for axis, size in enumerate(x.shape[2:]):
-        margin = 2 * padding[axis] - dilation[axis] * (weight.shape[2 + axis] - 1) - 1
-        is_short = size == 1 or size + margin < stride[axis]
-        inputs.append(None if is_transposed or is_short else axis)
-        outputs.append(None if inputs[-1] is None else ("out", axis))
-        if inputs[-1] is not None:
-            form.derived[outputs[-1]] = functools.partial(_slid, axis, stride[axis], margin, size)
-    form.label(x, inputs, 0)
-    form.compact.update(range(rank))
-    form.results = [outputs]
+    edges = zip(padding, dilation, weight.shape[2:], strict=True)
+    margins = [2 * pad - gap * (taps - 1) - 1 for pad, gap, taps in edges]
+    inputs, outputs = (
+        [[None] * rank] * 2
+        if is_transposed
+        else labels_of_windows(form, x.shape[2:], stride, margins)
+    )
+    form.label(x, ["n", None, *inputs], 0)
+    form.results = [["n", None, *outputs]]
 
 
 @stepwise(aten._convolution.default)

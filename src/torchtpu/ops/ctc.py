@@ -13,23 +13,24 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from torchtpu.ops.kit import context
+from torchtpu.ops.kit import context, extents
 from torchtpu.ops.kit.indices import checked
 from torchtpu.ops.kit.numerics import cast, widen
-from torchtpu.ops.kit.table import aten, lowering, precondition, require, stepwise
+from torchtpu.ops.kit.padding import Form, Layouts, padding_rule
+from torchtpu.ops.kit.table import Unsupported, aten, lowering, precondition, require, stepwise
 
 
 def _states(log_probs: Array, targets: Array, lengths: Array, blank: int) -> Array:
     """The class of each state, for each item of the batch."""
     is_joined = targets.ndim == 1
-    room = targets.shape[-1]
+    room = context.true_size(targets, -1)
     context.check(
         (lengths >= 0) & ((lengths.sum() == room) if is_joined else (lengths <= room)),
-        f"target_lengths do not fit targets of size {list(targets.shape)}",
+        "target_lengths do not fit the size of targets",
         RuntimeError,
     )
     # No more labels than time steps can be emitted.
-    positions = jnp.arange(min(room, len(log_probs)), dtype=np.int32)
+    positions = jnp.arange(min(targets.shape[-1], len(log_probs)), dtype=np.int32)
     if is_joined:
         starts = lengths.cumsum(dtype=np.int32) - lengths
         targets = targets.at[starts[:, None] + positions].get(mode="clip")
@@ -68,8 +69,8 @@ def ctc_loss(
 
     steps, lengths = cast(steps.ravel(), np.int32), cast(lengths.ravel(), np.int32)
     context.check(
-        (steps >= 0) & (steps <= len(log_probs)),
-        f"Expected input_lengths to be between 0 and {len(log_probs)}",
+        (steps >= 0) & (steps <= context.true_size(log_probs, 0)),
+        "Expected input_lengths to be between 0 and the length of log_probs",
         RuntimeError,
     )
     states = _states(log_probs, targets, lengths, blank)
@@ -106,6 +107,33 @@ def ctc_loss_backward(
     slopes = each(widen(log_probs), states, steps, lengths, widen(losses), sums)
     is_dropped = zero_infinity & jnp.isposinf(losses)
     return cast(jnp.where(is_dropped[:, None], 0, slopes * grad[:, None]), log_probs.dtype)
+
+
+@padding_rule(aten._ctc_loss.Tensor)
+def _pad_loss(form: Form, log_probs: torch.Tensor, targets: torch.Tensor, *rest: Any) -> None:
+    def states(layouts: Layouts) -> extents.Dim:
+        dims = layouts["time"], layouts["labels"]
+        size, bound = min(log_probs.size(0), targets.size(-1)), min(map(extents.length_of, dims))
+        return extents.padded(2 * size + 1, (2 * bound + 1) * any(map(extents.is_padded, dims)))
+
+    form.label(log_probs, ("time", "batch", None))
+    form.label(targets, ("batch", "labels"))
+    for lengths in rest[:2]:
+        if lengths.dim() > 1:
+            raise Unsupported("its lengths are not vectors")
+        form.label(lengths, ["batch"], 0)
+    form.compact.update(("time", "labels"))
+    form.derived["states"] = states
+    form.results = [["batch"], ("batch", "time", "states")]
+
+
+@padding_rule(aten._ctc_loss_backward.Tensor)
+def _pad_gradient(form: Form, grad: torch.Tensor, log_probs: torch.Tensor, *rest: Any) -> None:
+    _pad_loss(form, log_probs, *rest)
+    form.label(grad, ["batch"])
+    for saved, labels in zip(rest[3:5], form.results, strict=True):
+        form.label(saved, labels)
+    form.results = [form.labels[id(log_probs)]]
 
 
 def _on_device(*lengths: Sequence[int] | torch.Tensor) -> list[torch.Tensor]:

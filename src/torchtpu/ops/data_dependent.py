@@ -72,6 +72,8 @@ def repeat_interleave(repeats: Array, output_size: int) -> Array:
 
 @padding_rule(aten.repeat_interleave.Tensor)
 def _pad_repeats(form: Form, repeats: torch.Tensor, output_size: int) -> None:
+    form.label(repeats, ["runs"], 0)
+    form.compact.add("runs")
     form.sizes["n"], form.results, form.work_dims = output_size, ["n"], "n"
     form.replaced["output_size"] = lambda layouts: extents.length_of(layouts["n"])
 

@@ -1,6 +1,7 @@
 """Distances between all pairs of rows."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from jax import Array
 
 from torchtpu.ops.kit.numerics import cast, widen
+from torchtpu.ops.kit.padding import Form, padding_rule
 from torchtpu.ops.kit.table import aten, lowering, precondition, require
 
 
@@ -39,6 +41,22 @@ def cdist_backward(grad: Array, x: Array, y: Array, p: float, distances: Array) 
         shares = gaps / distances if p == 2 else (gaps / distances) ** (p - 1)
         slopes = jnp.where((gaps == 0) | (distances == 0), 0, slopes * shares)
     return cast((widen(grad)[..., None] * slopes).sum(-2), x.dtype)
+
+
+@padding_rule(aten._cdist_forward)
+def _pad_cdist(form: Form, x: torch.Tensor, y: torch.Tensor, *_: Any) -> None:
+    batch = range(max(x.dim(), y.dim()) - 2)
+    form.label(x, [*batch, "x", None], 0)
+    form.label(y, [*batch, "y", None], 0)
+    form.results = [[*batch, "x", "y"]]
+
+
+@padding_rule(aten._cdist_backward)
+def _pad_cdist_backward(form: Form, grad: Any, x: Any, y: Any, p: float, distances: Any) -> None:
+    _pad_cdist(form, x, y)
+    form.label(grad, form.results[0], 0)
+    form.label(distances, form.results[0], 0)
+    form.results = [form.labels[id(x)]]
 
 
 def _pairs(x: Array) -> tuple[Array, ...]:

@@ -8,9 +8,10 @@ import torch
 from jax import Array
 
 from torchtpu.ops.embeddings import embedding_backward
-from torchtpu.ops.kit import context
-from torchtpu.ops.kit.indices import checked
+from torchtpu.ops.kit import context, extents
+from torchtpu.ops.kit.indices import checked, labels_of_index
 from torchtpu.ops.kit.numerics import Scalar, cast, widen
+from torchtpu.ops.kit.padding import Form, Layouts, padding_rule
 from torchtpu.ops.kit.table import aten, lowering, precondition, require
 
 _SUM, _MEAN, _MAX = range(3)
@@ -32,13 +33,21 @@ def renormalize(weight: Array, index: Array, max_norm: Scalar, norm_type: float)
     return weight.at[index].set(cast(rows, weight.dtype), mode="drop")
 
 
-def _bag_of_each(length: int, offsets: Array) -> Array:
-    is_sorted = jnp.diff(offsets, append=length) >= 0
+@padding_rule(aten.embedding_renorm_)
+def _pad_renormalize(form: Form, weight: torch.Tensor, index: torch.Tensor, *_: Any) -> None:
+    form.label(index, labels_of_index(index))
+    form.index(index, weight, 0, wraps=True)
+
+
+def _bag_of_each(index: Array, offsets: Array) -> Array:
+    length = context.true_size(index, 0)
+    offsets = extents.masked(offsets, context.dims_of_array(offsets), length)
+    is_sorted = jnp.diff(offsets, append=cast(length, offsets.dtype)) >= 0
     context.check(
         is_sorted.all() & (offsets[:1] == 0).all(),
-        f"offsets must start at 0, never decrease, and not exceed the input's length {length}",
+        "offsets must start at 0, never decrease, and not exceed the input's length",
     )
-    starts = jnp.zeros(length, np.int32).at[cast(offsets[1:], np.int32)].add(1, mode="drop")
+    starts = jnp.zeros(len(index), np.int32).at[cast(offsets[1:], np.int32)].add(1, mode="drop")
     return starts.cumsum(dtype=np.int32)
 
 
@@ -54,10 +63,11 @@ def embedding_bag(
     include_last_offset: bool,
     padding_idx: int,
 ) -> tuple[Array | None, ...]:
-    shape, bags = context.result_shape(), _bag_of_each(len(index), offsets)
+    shape, bags = context.result_shape(), _bag_of_each(index, offsets)
     index = checked(index, len(weight))
     rows = _rows(weight, index)
-    members = jnp.where(index == padding_idx, len(offsets), bags)  # Scatters drop the padding.
+    is_left_out = (index == padding_idx) | (index == len(weight))
+    members = jnp.where(is_left_out, len(offsets), bags)  # Scatters drop those.
     sizes = jnp.zeros(len(offsets), np.int32).at[members].add(1)
     counts = sizes[: shape[0], None]
     if mode != _MAX:
@@ -70,6 +80,30 @@ def embedding_bag(
     positions = jnp.where(is_peak, jnp.arange(len(index), dtype=np.int32)[:, None], len(index))
     first = jnp.full(shape, len(index), np.int32).at[members].min(positions)
     return jnp.where(counts > 0, peaks, 0), bags, sizes, jnp.append(index, np.int32(-1))[first]
+
+
+def _label_bags(form: Form, count: int) -> None:
+    """With `include_last_offset` there is one bag fewer than there are offsets."""
+
+    def bags(layouts: Layouts) -> extents.Dim:
+        offsets = layouts["offsets"]
+        return extents.padded(count, extents.length_of(offsets) * extents.is_padded(offsets))
+
+    form.derived["bags"] = bags
+    form.compact.update(("index", "offsets"))
+
+
+@padding_rule(aten._embedding_bag, aten._embedding_bag_forward_only)
+def _pad_bags(
+    form: Form, weight: torch.Tensor, index: torch.Tensor, offsets: torch.Tensor, *rest: Any
+) -> None:
+    _, mode, _, sample_weights, include_last_offset, _ = rest
+    _label_bags(form, offsets.size(0) - include_last_offset)
+    form.label(index, ["index"])
+    form.label(sample_weights, ["index"])
+    form.label(offsets, ["offsets"])
+    form.index(index, weight, 0)
+    form.results = [("bags", None), ["index"], ["offsets"], ("bags", None) if mode == _MAX else ()]
 
 
 @lowering(aten._embedding_bag_dense_backward)
@@ -104,11 +138,41 @@ def embedding_bag_backward(grad: Array, index: Array, offsets: Array, *rest: Any
     return dense_backward(grad, index, *settings, sample_weights, padding_idx)  # type: ignore[call-arg]
 
 
+@padding_rule(aten._embedding_bag_dense_backward)
+def _pad_dense_backward(form: Form, grad: torch.Tensor, index: torch.Tensor, *rest: Any) -> None:
+    bags, sizes, winners, count, _, mode, sample_weights, _ = rest
+    _label_bags(form, grad.size(0))
+    form.label(grad, ("bags", None), 0)
+    form.label(index, ["index"], count)
+    form.label(bags, ["index"])
+    form.label(sample_weights, ["index"])
+    form.label(sizes, ["offsets"])
+    form.label(winners, ("bags", None) if mode == _MAX else ())
+
+
+@padding_rule(aten._embedding_bag_backward)
+def _pad_backward(form: Form, grad: Any, index: Any, offsets: Any, *rest: Any) -> None:
+    *settings, _, sample_weights, padding_idx = rest
+    _pad_dense_backward(form, grad, index, *settings, sample_weights, padding_idx)
+    form.label(offsets, ["offsets"])
+
+
 @lowering(aten._embedding_bag_per_sample_weights_backward)
 def sample_weights_backward(
     grad: Array, weight: Array, index: Array, offsets: Array, bags: Array, mode: int, padding: int
 ) -> Array:
     return jnp.where(index == padding, 0, (_rows(grad, bags) * _rows(weight, index)).sum(1))
+
+
+@padding_rule(aten._embedding_bag_per_sample_weights_backward)
+def _pad_sample_weights_backward(form: Form, grad: Any, weight: Any, *rest: Any) -> None:
+    index, offsets, bags, *_ = rest
+    form.label(grad, ("bags", None), 0)
+    form.label(offsets, ["offsets"])
+    form.label(index, ["index"])
+    form.label(bags, ["index"])
+    form.compact.add("bags")
+    form.results = [["index"]]
 
 
 @precondition(aten._embedding_bag, aten._embedding_bag_forward_only)

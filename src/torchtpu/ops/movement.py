@@ -16,7 +16,6 @@ from torchtpu.ops.kit.numerics import Scalar, axes_of, cast
 from torchtpu.ops.kit.padding import (
     Form,
     Layouts,
-    aligned,
     axes,
     pad_elementwise,
     padding_rule,
@@ -123,11 +122,22 @@ def repeat(x: Array, repeats: Sequence[int]) -> Array:
     return jnp.tile(x, repeats)
 
 
+def _tiled(dim: int, layouts: Layouts) -> Dim:
+    factors = layouts["copies", dim] + layouts[dim]
+    return factors if extents.is_padded(factors) else extents.exact(extents.length_of(factors))
+
+
 @padding_rule(aten.repeat)
 def _pad_repeat(form: Form, x: torch.Tensor, repeats: Sequence[int]) -> None:
-    pairs = zip(aligned(axes(x), len(repeats)), repeats, strict=True)
-    form.results = [[label if count == 1 else None for label, count in pairs]]
-    form.label(x, form.results[0])
+    """Each copy keeps its padding, so a result's dimension has the factors of both."""
+    dims = range(len(repeats))
+    form.label(x, dims)
+    form.sizes.update({("copies", d): repeats[d] for d in dims})
+    form.derived.update({("tiled", d): functools.partial(_tiled, d) for d in dims})
+    form.results = [[("tiled", d) for d in dims]]
+    form.replaced["repeats"] = lambda layouts: [
+        extents.length_of(layouts["copies", d]) for d in dims
+    ]
 
 
 @lowering(aten.roll, operands=["shifts"])

@@ -8,17 +8,16 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from torchtpu.ops.kit import context
+from torchtpu.ops.kit import context, extents
 from torchtpu.ops.kit.numerics import Scalar, along, cast, widen
 from torchtpu.ops.kit.padding import (
     Form,
     Label,
     axes,
     batch_length,
-    first_axis,
     padding_rule,
 )
-from torchtpu.ops.kit.table import aten, lowering, precondition, require
+from torchtpu.ops.kit.table import Unsupported, aten, lowering, precondition, require
 from torchtpu.ops.reductions import moments
 
 Maybe = Array | None
@@ -159,17 +158,21 @@ def group_norm_backward(
 
 @padding_rule(aten.native_group_norm)
 def _pad_groups(form: Form, x: torch.Tensor, *_: Any) -> None:
-    form.label(x, first_axis(x))
-    form.results = [first_axis(x), (0, None)]
-    form.replaced["N"] = functools.partial(batch_length, len(x))
+    if not x.numel():
+        raise Unsupported("it has no elements")
+    form.label(x, axes(x, [1]))
+    form.results, form.work_dims = [axes(x, [1]), (0, None)], (0, None, None, "area")
+    form.derived["area"] = lambda layouts: sum((layouts[d] for d in range(2, x.dim())), ())
+    form.replaced["N"] = functools.partial(batch_length, x.size(0))
+    form.replaced["HxW"] = lambda layouts: extents.length_of(layouts["area"])
 
 
 @padding_rule(aten.native_group_norm_backward)
 def _pad_groups_backward(form: Form, grad: torch.Tensor, x: torch.Tensor, *rest: Any) -> None:
     _pad_groups(form, x)
     for tensor in (grad, x, *rest[:2]):
-        form.label(tensor, first_axis(tensor), 0)
-    form.results = [first_axis(x), ()]
+        form.label(tensor, axes(tensor, [1]), 0)
+    form.results = [axes(x, [1]), ()]
 
 
 def _all_but(x: Array, dim: int) -> list[int]:

@@ -1,10 +1,14 @@
 """The gates of one step of an LSTM or a GRU cell. PyTorch does the matrix products."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from torchtpu.ops.kit.numerics import cast, widen
+from torchtpu.ops.kit.padding import Form, padding_rule
 from torchtpu.ops.kit.table import aten, lowering, require
+from torchtpu.ops.kit.trees import tensors_in
 
 Maybe = Array | None
 
@@ -79,3 +83,12 @@ def gru_cell_backward(grad: Array, saved: Array, has_bias: bool) -> list[Maybe]:
     gates = [jnp.concatenate([*shared, g], 1) for g in (grad_candidate, grad_candidate * reset)]
     biases = [cast(g.sum(0), saved.dtype) if has_bias else None for g in gates]
     return [*(cast(g, saved.dtype) for g in (*gates, grad * keep)), *biases]
+
+
+@padding_rule(aten._thnn_fused_lstm_cell, aten._thnn_fused_lstm_cell_backward_impl)
+@padding_rule(aten._thnn_fused_gru_cell, aten._thnn_fused_gru_cell_backward)
+def _pad_cell(form: Form, *arguments: Any) -> None:
+    """Matrices have a row for each item of the batch. Vectors, which are biases, have no label."""
+    form.results = [("batch", None)]
+    for tensor in tensors_in(arguments):
+        form.label(tensor, ("batch", None), 0)

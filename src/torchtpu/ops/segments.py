@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from torchtpu.ops.kit import context
 from torchtpu.ops.kit.numerics import Scalar, cast, is_float, widen
+from torchtpu.ops.kit.padding import Form, axes, padding_rule
 from torchtpu.ops.kit.table import aten, lowering, require
 from torchtpu.ops.sorting import insertion_points
 
@@ -84,7 +87,7 @@ def segment_reduce(
         "segment_reduce(): Expected axis to be the last dimension of lengths or offsets",
     )
     if offsets is None and not unsafe:
-        is_fine = (bounds >= 0).all() & (bounds.sum(-1) == data.shape[axis]).all()
+        is_fine = (bounds >= 0).all() & (bounds.sum(-1) == context.true_size(data, axis)).all()
         message = "lengths must not be negative, and must sum to data.size(axis)"
         context.check(is_fine, message, RuntimeError)
     segments = _Segments.of(data, axis, lengths, offsets)
@@ -94,6 +97,28 @@ def segment_reduce(
         result /= cast(jnp.maximum(segments.lengths, int(initial is not None)), result.dtype)
     shape = (*data.shape[:axis], result.shape[1], *data.shape[axis + 1 :])
     return cast(result, data.dtype).reshape(shape)
+
+
+@padding_rule(aten.segment_reduce)
+def _pad_segments(form: Form, data: torch.Tensor, reduce: str, **options: Any) -> None:
+    """Padded segments are empty, and so the padding of the data lies in none."""
+    axis, lengths = options["axis"] % max(data.dim(), 1), options["lengths"]
+    labels = axes(data, range(axis))
+    form.label(data, labels)
+    by_lengths = "segments" if options["offsets"] is None else None
+    form.label(lengths, [by_lengths], 0)
+    form.compact.add(axis)
+    form.results = [[by_lengths if label == axis else label for label in labels]]
+
+
+@padding_rule(aten._segment_reduce_backward)
+def _pad_backward(
+    form: Form, grad: Any, output: Any, data: Any, *rest: Any, **options: Any
+) -> None:
+    _pad_segments(form, data, *rest, **options)
+    form.label(grad, form.results[0])
+    form.label(output, form.results[0])
+    form.results = [form.labels[id(data)]]
 
 
 @lowering(aten._segment_reduce_backward)

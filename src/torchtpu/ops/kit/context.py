@@ -140,6 +140,11 @@ def dims_of_array(x: Array) -> Sequence[Dim]:
     return [*map(extents.exact, x.shape)] if tensor is None else dims_of(tensor)
 
 
+def true_size(x: Array, axis: int) -> Any:
+    """Of an argument. It is an array where the dimension is padded."""
+    return extents.size_of(dims_of_array(x)[axis])
+
+
 def work_dims(shape: Sequence[int]) -> Sequence[Dim]:
     """The dimensions of an array that the op works over, or that broadcasts to such a one."""
     dims = _current.get().effects.work_dims

@@ -5,6 +5,7 @@ one with no label is made exact. The op's lowering then runs on the padded array
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -140,3 +141,24 @@ def pad_per_image(form: Form, x: torch.Tensor, *rest: Any) -> None:
     for tensor in tensors_in([x, rest]):
         form.label(tensor, first_axis(tensor), 0)
     form.results = [first_axis(x)]
+
+
+def _slid(label: Label, size: int, stride: int, margin: int, layouts: Layouts) -> Dim:
+    bound = (extents.length_of(layouts[label]) + margin) // stride + 1
+    return extents.padded((size + margin) // stride + 1, bound * extents.is_padded(layouts[label]))
+
+
+def labels_of_windows(
+    form: Form, sizes: Sequence[int], strides: Sequence[int], margins: Sequence[int]
+) -> tuple[list[Label], list[Label]]:
+    """Of dimensions that windows slide along, and of the (size + margin) // stride + 1 windows."""
+    inputs: list[Label] = []
+    outputs: list[Label] = []
+    for axis, (size, stride, margin) in enumerate(zip(sizes, strides, margins, strict=True)):
+        is_short = size == 1 or size + margin < stride
+        inputs.append(None if is_short else ("in", axis))
+        outputs.append(None if is_short else ("out", axis))
+        if not is_short:
+            form.derived[outputs[-1]] = functools.partial(_slid, inputs[-1], size, stride, margin)
+            form.compact.add(inputs[-1])
+    return inputs, outputs
