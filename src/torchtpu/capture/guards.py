@@ -13,7 +13,7 @@ from torchtpu.capture.optimizers import Tracker
 from torchtpu.capture.state import (
     ABSENT,
     Container,
-    Location,
+    Holder,
     Probe,
     State,
     is_same,
@@ -68,12 +68,12 @@ class Guards:
     def __init__(self, state: State, tracker: Tracker, roots: Sequence[Any]) -> None:
         """The `roots` must be free to die, and outlive these guards if they do not."""
         self.obstacle: str | None = None
-        self._slots: list[Location] = []
-        self._scratch: list[Location] = []
+        self._slots: list[Holder] = []
+        self._scratch: list[Holder] = []
         self.old: list[torch.Tensor] = []
         self.new: list[torch.Tensor] = []
         self._containers = dict(state.containers)
-        self._compare_locations(state, tracker)
+        self._compare_holders(state, tracker)
         self._compare_containers_and_probes(state, tracker)
         self._compare_gradients(state)
         self._refuse_schedulers_state(state, tracker)
@@ -90,39 +90,37 @@ class Guards:
     def _refuse(self, what: str, line: str = "") -> None:
         self.obstacle = self.obstacle or f"it {what}{_at(line)}"
 
-    def _compare_locations(self, state: State, tracker: Tracker) -> None:
+    def _compare_holders(self, state: State, tracker: Tracker) -> None:
         followed = {(id(group), name) for group, name in tracker.settings}
         scheduled = {id(group) for each in tracker.scheduled for group in each.param_groups}
-        self._locations, dropped = [], set()
-        for key, location in state.locations.items():
-            old, new = location.value, location.get()
+        self._holders, dropped = [], set()
+        for key, holder in state.holders.items():
+            old, new = holder.value, holder.get()
             is_number = type(old) in (float, tuple) or isinstance(old, torch.Tensor)
             is_scheduled = key[0] in scheduled and is_number
             if key[0] in dropped:
                 continue
-            if is_scheduled and location.is_used_outside_optimizer:
-                self._refuse(f"uses {location.name}, which its scheduler sets", location.line)
-            elif key in followed and not (
-                location.is_used_outside_optimizer or torch.is_tensor(old)
-            ):
+            if is_scheduled and holder.is_used_outside_optimizer:
+                self._refuse(f"uses {holder.name}, which its scheduler sets", holder.line)
+            elif key in followed and not (holder.is_used_outside_optimizer or torch.is_tensor(old)):
                 continue
             elif is_same(old, new):
-                location.value = new
-                self._locations.append(location)
+                holder.value = new
+                self._holders.append(holder)
             elif _is_empty_again(old, new, state):
                 self._containers.pop(id(old), None)
                 dropped.add(id(old))
-                location.value = type(old)
-                self._scratch.append(location)
+                holder.value = type(old)
+                self._scratch.append(holder)
             elif is_plain_tensor(old) and is_plain_tensor(new):
-                location.value = None
-                self._slots.append(location)
+                holder.value = None
+                self._slots.append(holder)
                 self.old.append(old)
                 self.new.append(new)
                 if old.shape != new.shape:
-                    self._refuse(f"changes the shape of {location.name}", location.line)
+                    self._refuse(f"changes the shape of {holder.name}", holder.line)
             else:
-                self._refuse(f"changes {location.name}", location.line)
+                self._refuse(f"changes {holder.name}", holder.line)
 
     def _compare_containers_and_probes(self, state: State, tracker: Tracker) -> None:
         for items, keys, name, line in self._containers.values():
@@ -161,9 +159,9 @@ class Guards:
         """A replay steps its schedulers after all else."""
         schedulers = (each for each in state.objects if issubclass(type(each), LRScheduler))
         owners = {id(vars(each)) for each in schedulers if each.optimizer in tracker.scheduled}
-        for (owner, key), location in state.locations.items():
-            if owner in owners and location.value is not ABSENT and key != "optimizer":
-                self._refuse(f"uses {location.name}, which its scheduler sets", location.line)
+        for (owner, key), holder in state.holders.items():
+            if owner in owners and holder.value is not ABSENT and key != "optimizer":
+                self._refuse(f"uses {holder.name}, which its scheduler sets", holder.line)
 
     def _find_classes(self, state: State, roots: Sequence[Any], moving: set[int]) -> None:
         skipped = moving | {*map(id, roots)}
@@ -177,20 +175,20 @@ class Guards:
         """The core compares identities, which is enough in nearly every call."""
         items, absent, attributes = list[Any](), list[Any](), list[Any]()
         self._others = []
-        for location in self._locations:
-            if location.value is not ABSENT:
-                (attributes if location.is_attribute else items).append(
-                    (location.owner, location.key, location.value)
+        for holder in self._holders:
+            if holder.value is not ABSENT:
+                (attributes if holder.is_attribute else items).append(
+                    (holder.owner, holder.key, holder.value)
                 )
-            elif issubclass(type(location.owner), dict) and not location.is_attribute:
-                if id(location.owner) not in self._containers or type(location.key) in (
+            elif issubclass(type(holder.owner), dict) and not holder.is_attribute:
+                if id(holder.owner) not in self._containers or type(holder.key) in (
                     str,
                     bytes,
                     int,
                 ):
-                    absent.append((location.owner, location.key))
-            elif location.is_attribute or type(location.owner) is types.CellType:
-                self._others.append(location)
+                    absent.append((holder.owner, holder.key))
+            elif holder.is_attribute or type(holder.owner) is types.CellType:
+                self._others.append(holder)
         sized = [container.items for container in self._containers.values()]
         self._snapshot = core().snapshot(items, absent, attributes, sized, typed)
 
@@ -202,14 +200,14 @@ class Guards:
         """What is not as it was."""
         if any((each.leaf.grad is not None) != each.was_defined for each in self._wrapped):
             return "a gradient changes between calls"
-        for location in self._scratch:
-            if type(value := location.get()) is not location.value or value:
-                return _changed(location)
+        for holder in self._scratch:
+            if type(value := holder.get()) is not holder.value or value:
+                return _changed(holder)
         if not (self._snapshot.is_unchanged() and all(p.get() is ABSENT for p in self._others)):
             if name := next(self._changes(roots), None):
                 return name
-            for location in self._locations:
-                location.value = location.get()
+            for holder in self._holders:
+                holder.value = holder.get()
             self._take_snapshot([*self._typed, *roots])
         return next(
             (_changed(probe) for probe in self._probes if probe.ask() != probe.answer), None
@@ -217,9 +215,7 @@ class Guards:
 
     def _changes(self, roots: Sequence[Any]) -> Iterator[str]:
         yield from (
-            _changed(location)
-            for location in self._locations
-            if not is_same(location.get(), location.value)
+            _changed(holder) for holder in self._holders if not is_same(holder.get(), holder.value)
         )
         for container in self._containers.values():
             if not _are_same_keys(keys_of(container.items), container.keys):
@@ -231,15 +227,15 @@ class Guards:
 
     def carried(self) -> list[Any]:
         gradients = [_inner(each.leaf.grad) for each in self._wrapped if each.was_defined]
-        return [location.get() for location in self._slots] + gradients
+        return [holder.get() for holder in self._slots] + gradients
 
     def saved(self, carried: Sequence[torch.Tensor]) -> Callable[[], None]:
         """Gives a function that puts these back for the tensors that the step replaces."""
         pairs = [*zip(self._slots, carried, strict=False)]
 
         def put_back() -> None:
-            for location, tensor in pairs:
-                location.put(tensor)
+            for holder, tensor in pairs:
+                holder.put(tensor)
             for each in self._wrapped:
                 each.leaf.grad = None
 
@@ -247,8 +243,8 @@ class Guards:
 
     def put_back(self, tensors: Sequence[torch.Tensor]) -> None:
         remaining = iter(tensors)
-        for location in self._slots:
-            location.put(next(remaining))
+        for holder in self._slots:
+            holder.put(next(remaining))
         for each in self._wrapped:
             if each.is_defined:
                 each.put_back(next(remaining))
@@ -260,7 +256,7 @@ def _at(line: str) -> str:
     return f", at {line}" if line else ""
 
 
-def _changed(part: Location | Probe | Container) -> str:
+def _changed(part: Holder | Probe | Container) -> str:
     return f"{part.name} changes between calls, and it uses that{_at(part.line)}"
 
 

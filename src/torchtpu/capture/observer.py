@@ -160,7 +160,7 @@ class Observer:
         if guards := compiled.guards_of(code):
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if id(cell) not in state.new:
-                    state.location(cell, None, name)
+                    state.holder(cell, None, name)
             given = (x for x in frame.f_locals.values() if kind_of(type(x)) not in _CONTAINERS)
             self._find_lasting([*given], code.co_name)
             compiled.repeat_reads(state, guards, frame)
@@ -235,12 +235,12 @@ class Observer:
 
     def _cell(self, frame: Frame, action: Action, operands: list[Any]) -> None:
         if id(cell := operands[0]) not in self._state.new:
-            self._note_value(self._state.location(cell, None, action.detail), frame)
+            self._note_value(self._state.holder(cell, None, action.detail), frame)
 
     def _global(self, frame: Frame, action: Action, _: object) -> None:
         name, state = action.detail, self._state
-        if (value := state.location(frame.f_globals, name, name)) is ABSENT:
-            state.location(frame.f_builtins, name, name)
+        if (value := state.holder(frame.f_globals, name, name)) is ABSENT:
+            state.holder(frame.f_builtins, name, name)
         self._note_value(value, frame)
 
     def _call(self, frame: Frame, action: Action, operands: list[Any]) -> None:

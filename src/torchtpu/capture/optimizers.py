@@ -208,7 +208,7 @@ class Tracker(TorchFunctionMode):
     @contextlib.contextmanager
     def _tracked_setting(self, group: dict[str, Any], name: str) -> Iterator[None]:
         value, read = group[name], self._program.call
-        self._state.location(group, name, f"the optimizer's {name}")
+        self._state.holder(group, name, f"the optimizer's {name}")
         tracked = group[name] = (
             tuple(read(_item, group, name, index) for index in range(len(value)))
             if isinstance(value, tuple)

@@ -1,6 +1,6 @@
 """The Python state that a step has used, each part as it was when the step first came to it.
 
-An object is *old* if it was found in a location that is older than the step. All others were made
+An object is *old* if it was found in a holder that is older than the step. All others were made
 by the step, so whatever they hold came from old ones, or from its arguments.
 """
 
@@ -38,7 +38,7 @@ class Unseen(Exception):
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Location:
+class Holder:
     """An item of a dict or a list, a closure's cell, or an attribute that C code keeps."""
 
     owner: Any
@@ -89,7 +89,7 @@ class Probe(NamedTuple):
 
 
 class Container(NamedTuple):
-    """A dict or a list of which all items are locations."""
+    """A dict or a list of which all items are holders."""
 
     items: Any
     keys: list[Any]
@@ -137,7 +137,7 @@ class State:
         self.found_twice: set[int] = set()
         # The ids of some that were seen to be made. No old object can ever have had one of these.
         self.new: set[int] = set()
-        self.locations: dict[tuple[int, Hashable], Location] = {}
+        self.holders: dict[tuple[int, Hashable], Holder] = {}
         self.containers: dict[int, Container] = {}
         self.probes: dict[Hashable, Probe] = {}
         self.tensors: dict[int, OldTensor] = {}
@@ -209,26 +209,24 @@ class State:
             self._require_small(tensor.untyped_storage().nbytes(), _MOST_BYTES, name)
             self.probe(id(tensor), functools.partial(_bytes_of, tensor), name, tensor)
 
-    def location(self, owner: Any, key: Any, name: str, is_attribute: bool = False) -> Any:
-        """Gives what the location held when it was first used."""
+    def holder(self, owner: Any, key: Any, name: str, is_attribute: bool = False) -> Any:
+        """Gives what the holder held when it was first used."""
         identity = id(owner), key if type(key) in _ATOMS else (id(key),)
-        if (location := self.locations.get(identity)) is None:
-            location = self.locations[identity] = Location(
-                owner, key, name, self._here(), is_attribute
-            )
-            location.value = location.get()
-            self.find(location.value, name)
+        if (holder := self.holders.get(identity)) is None:
+            holder = self.holders[identity] = Holder(owner, key, name, self._here(), is_attribute)
+            holder.value = holder.get()
+            self.find(holder.value, name)
         elif self._writes:
-            location.line = self._here()
+            holder.line = self._here()
         if not self.is_in_optimizer:
-            location.is_used_outside_optimizer = True
-        return location.value
+            holder.is_used_outside_optimizer = True
+        return holder.value
 
     def had_items(self, container: Any) -> bool:
         """Whether it may have had some before the step."""
-        owned = [p for (owner, _), p in self.locations.items() if owner == id(container)]
+        owned = [p for (owner, _), p in self.holders.items() if owner == id(container)]
         is_listed = id(container) in self.containers
-        return not is_listed or any(location.value is not ABSENT for location in owned)
+        return not is_listed or any(holder.value is not ABSENT for holder in owned)
 
     def probe(self, key: Hashable, ask: Callable[[], Any], name: str, subject: Any = None) -> Any:
         if key not in self.probes:
@@ -256,7 +254,7 @@ class State:
         if kind is types.FunctionType and name == "__globals__":
             return self.find(owner.__globals__, "a global")
         if kind is types.CellType and id(owner) not in self.new:
-            return self.location(owner, None, "a variable of a closure")
+            return self.holder(owner, None, "a variable of a closure")
         members = self.use_class(kind)
         if issubclass(kind, type):
             members = self.use_class(owner)
@@ -285,7 +283,7 @@ class State:
         if type(member) in _DESCRIPTORS:
             return self._descriptor(owner, name, label, member)
         own = _attribute(owner, "__dict__") if kind.__dictoffset__ else ABSENT
-        value = self.location(own, name, label) if issubclass(type(own), dict) else ABSENT
+        value = self.holder(own, name, label) if issubclass(type(own), dict) else ABSENT
         return member if value is ABSENT else value
 
     def _descriptor(self, owner: Any, name: str, label: str, member: Any) -> Any:
@@ -297,7 +295,7 @@ class State:
             elif name in _TENSOR_ATTRIBUTES:
                 self.probe((id(owner), name), functools.partial(getattr, owner, name), label)
         elif is_slot or name in _SETTABLE_IN_C:
-            return self.location(owner, name, label, is_attribute=True)
+            return self.holder(owner, name, label, is_attribute=True)
         else:
             self.find(_attribute(owner, name), label)
         return ABSENT
@@ -317,7 +315,7 @@ class State:
             return ABSENT
         kind = kind_of(type(container))
         if kind is Kind.DICT and type(key) in (str, bytes, int):
-            return self.location(container, key, f"{name}[{key!r}]")
+            return self.holder(container, key, f"{name}[{key!r}]")
         self.use(container, is_deep=type(key) is slice)
         return container
 
@@ -401,7 +399,7 @@ class State:
         keys = self.containers[id(container)].keys
         names = (label.format(name, key) if type(key) is str else name for key in keys)
         self._find_all(keys, name)
-        return [*keys, *(self.location(container, *each) for each in zip(keys, names, strict=True))]
+        return [*keys, *(self.holder(container, *each) for each in zip(keys, names, strict=True))]
 
     def _probe_items(self, container: Any, base: Any) -> list[Any]:
         def ask() -> list[Identical]:
