@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from torchtpu.pallas import padded, tracing
 from torchtpu.pallas.operator import KERNEL, KERNEL_IN_PLACE
-from torchtpu.pallas.padding import EXACT, Padding
+from torchtpu.pallas.padding import EXACT, Padding, check_shapes
 from torchtpu.runtime.dtypes import jax_dtype
 
 _CONCRETE = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -93,7 +93,7 @@ class _Caller:
         leaves, structure = jax.tree.flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
         if self._padding:
-            self._padding.check(self._name, [x.shape for x in tensors])
+            check_shapes(self._padding, self._name, [x.shape for x in tensors])
         words = iter(self._padding.inputs if self._padding else [EXACT * x.dim() for x in tensors])
         described = [
             self._describe(x, next(words)) if torch.is_tensor(x) else self._static(x)

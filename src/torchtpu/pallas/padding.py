@@ -70,22 +70,23 @@ class Padding:
     def fills(self) -> list[Any]:
         return [*self.fill] if isinstance(self.fill, Sequence) else [self.fill] * len(self.inputs)
 
-    def check(self, name: str, shapes: Sequence[Sequence[Any]]) -> None:
-        """Raise unless it describes tensors of these shapes."""
-        declared = f"The kernel {name} declares Padding({self.dims!r})"
-        if [*map(len, shapes)] != [*map(len, self.inputs)]:
-            raise TypeError(
-                f"{declared}, but got tensors of shapes {[*map(list, shapes)]}. Write a word for "
-                "each tensor, with a letter or _ for each of its dimensions."
-            )
-        sizes = sizes_by_letter(self.inputs, shapes)
-        for word, shape in zip(self.inputs, shapes, strict=True):
-            for letter, size in zip(word, shape, strict=True):
-                if letter != EXACT and size != sizes[letter]:
-                    raise ValueError(
-                        f"{declared}, but {letter} has the sizes {size} and {sizes[letter]}. Give "
-                        "dimensions of different sizes different letters."
-                    )
+
+def check_shapes(padding: Padding, name: str, shapes: Sequence[Sequence[Any]]) -> None:
+    """Raise unless it describes tensors of these shapes."""
+    declared = f"The kernel {name} declares Padding({padding.dims!r})"
+    if [*map(len, shapes)] != [*map(len, padding.inputs)]:
+        raise TypeError(
+            f"{declared}, but got tensors of shapes {[*map(list, shapes)]}. Write a word for "
+            "each tensor, with a letter or _ for each of its dimensions."
+        )
+    sizes = sizes_by_letter(padding.inputs, shapes)
+    for word, shape in zip(padding.inputs, shapes, strict=True):
+        for letter, size in zip(word, shape, strict=True):
+            if letter != EXACT and size != sizes[letter]:
+                raise ValueError(
+                    f"{declared}, but {letter} has the sizes {size} and {sizes[letter]}. Give "
+                    "dimensions of different sizes different letters."
+                )
 
 
 def sizes_by_letter(words: Sequence[str], shapes: Sequence[Sequence[Any]]) -> dict[str, Any]:
