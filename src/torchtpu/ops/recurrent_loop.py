@@ -36,9 +36,15 @@ class _Layer(NamedTuple):
         return 2 if self.cell == "lstm" else 1
 
 
-def _linear(dtype: DType, x: Array, weight: Array, bias: Array | None = None) -> Array:
-    y = contract(cast(x, dtype), cast(weight, dtype), (([x.ndim - 1], [1]), ([], [])))
-    return y if bias is None else y + bias
+class _Loop(NamedTuple):
+    cell: str
+    # Of the products' operands. States are at least float32.
+    dtype: DType
+    reverse: bool
+
+
+def _product(dtype: DType, x: Array, y: Array, x_axes: list[int], y_axes: list[int]) -> Array:
+    return contract(cast(x, dtype), cast(y, dtype), ((x_axes, y_axes), ([], [])))
 
 
 def _next_states(cell: str, given: Array, recalled: Array, states: Arrays) -> list[Array]:
@@ -55,23 +61,61 @@ def _next_states(cell: str, given: Array, recalled: Array, states: Arrays) -> li
     return [lax.tanh(total) if cell == "rnn_tanh" else jnp.where(total <= 0, 0, total)]
 
 
+def _scan(settings: _Loop, matrices: Arrays, is_active: Array, *rest: Any) -> tuple[Any, Arrays]:
+    """The outputs and last states, and what each matrix was multiplied by at each step."""
+    (cell, dtype, reverse), (biases, given, first) = settings, rest
+
+    # A derivative keeps only each step's states and products, and works its gates out again.
+    @functools.partial(
+        jax.checkpoint, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable
+    )
+    def advance(states: Arrays, step: Any) -> tuple[list[Array], Any]:
+        is_on, biases, given = step
+        # A step that does not count has a gradient of 0, which an Inf would turn into NaN.
+        seen = [jnp.where(is_on, state, 0) for state in states]
+        recalled = _product(dtype, seen[0], matrices[0], [1], [1]) + biases[0]
+        new = _next_states(cell, given, recalled, seen)
+        factors = [seen[0], new[0]][: len(matrices)]
+        if len(matrices) > 1:
+            new[0] = _product(dtype, new[0], matrices[1], [1], [1]) + biases[1]
+        states = [jnp.where(is_on, *pair) for pair in zip(new, states, strict=True)]
+        return states, (new[0], factors)
+
+    last, (outputs, factors) = lax.scan(advance, first, (is_active, biases, given), reverse=reverse)
+    return [outputs, *last], factors
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _loop(settings: _Loop, *arguments: Any) -> Any:
+    return _scan(settings, *arguments)[0]
+
+
+def _loop_backward(settings: _Loop, arguments: Any, grads: Any) -> Any:
+    """A matrix's gradient is one large product after the loop, from that of its bias at each step.
+
+    JAX would add up a thin product in each step, which takes several times as long.
+    """
+    scan = functools.partial(_scan, settings, *arguments[:2])
+    _, pull_back, factors = jax.vjp(scan, *arguments[2:], has_aux=True)
+    found = pull_back(grads)
+    pairs = zip(found[0], factors, strict=True)
+    return [_product(settings.dtype, *pair, [0, 1], [0, 1]) for pair in pairs], None, *found
+
+
+_loop.defvjp(lambda settings, *rest: (_loop(settings, *rest), rest), _loop_backward)
+
+
 def _one_way(
     layer: _Layer, x: Array, is_active: Array, first: Arrays, weights: Arrays, reverse: bool
 ) -> list[Array]:
-    # States, and the sums of the weights' gradients over time, are kept in float32.
-    linear, weights = functools.partial(_linear, x.dtype), [*map(widen, weights)]
-    biases = weights[2:4] if layer.has_biases else [None, None]
-
-    def advance(states: Arrays, step: Arrays) -> tuple[list[Array], Array]:
-        given, is_on = step
-        # A step that does not count has a gradient of 0, which an Inf would turn into NaN.
-        seen = [jnp.where(is_on, state, 0) for state in states]
-        new = _next_states(layer.cell, given, linear(seen[0], weights[1], biases[1]), seen)
-        new[0] = linear(new[0], weights[-1]) if layer.projects else new[0]
-        return [jnp.where(is_on, *pair) for pair in zip(new, states, strict=True)], new[0]
-
-    steps = linear(jnp.where(is_active, x, 0), weights[0], biases[0]), is_active
-    last, outputs = lax.scan(advance, [*map(widen, first)], steps, reverse=reverse)
+    weights = [*map(widen, weights)]
+    given = _product(x.dtype, jnp.where(is_active, x, 0), weights[0], [2], [1])
+    matrices = [weights[1], weights[-1]][: 1 + layer.projects]
+    biases = [jnp.zeros((*x.shape[:2], len(matrix)), given.dtype) for matrix in matrices]
+    if layer.has_biases:
+        given, biases[0] = given + weights[2], biases[0] + weights[3]
+    settings = _Loop(layer.cell, x.dtype, reverse)
+    outputs, *last = _loop(settings, matrices, is_active, biases, given, [*map(widen, first)])
     return [cast(y, x.dtype) for y in (jnp.where(is_active, outputs, 0), *last)]
 
 
