@@ -13,7 +13,10 @@ import time
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
+from torch import nn
+from torch.nn.utils import rnn
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -148,6 +151,102 @@ def ddim():
     return work
 
 
+def _training(model, batches, loss_of, rate=0.01):
+    """`loss_of(device, *batch)` moves its batch to the device."""
+
+    def work(device):
+        optimizer, losses = torch.optim.SGD(model.to(device).parameters(), rate), []
+        for batch in batches:
+            loss = loss_of(device, *batch)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    return work
+
+
+def packed_lstm():
+    words, tags = nn.Embedding(5000, 128), nn.Linear(256, 17)
+    lstm = nn.LSTM(128, 128, 2, batch_first=True, bidirectional=True)
+
+    def batch():
+        sentences = [torch.randint(5000, (random.randint(5, 60),)) for _ in range(16)]
+        labels = rnn.pad_sequence([ids % 17 for ids in sentences], True, -100)
+        return rnn.pad_sequence(sentences, True), [*map(len, sentences)], labels
+
+    def loss_of(device, ids, lengths, labels):
+        packed = rnn.pack_padded_sequence(words(ids.to(device)), lengths, True, False)
+        states, _ = rnn.pad_packed_sequence(lstm(packed)[0], True)
+        return F.cross_entropy(tags(states).flatten(0, 1), labels.to(device).flatten())
+
+    return _training(nn.ModuleList([words, lstm, tags]), [batch() for _ in range(20)], loss_of)
+
+
+class _GraphAttention(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.message, self.score = nn.Linear(width, width), nn.Linear(2 * width, 1)
+
+    def forward(self, x, source, target):
+        h = self.message(x)
+        scores = F.leaky_relu(self.score(torch.cat([h[source], h[target]], 1)))[:, 0]
+        zeros = x.new_zeros(len(x))
+        peaks = zeros.scatter_reduce(0, target, scores.detach(), "amax", include_self=False)
+        shares = (scores - peaks[target]).exp()
+        shares = shares / zeros.index_add(0, target, shares)[target]
+        return x.index_add(0, target, shares[:, None] * h[source]).relu()
+
+
+def gnn():
+    atoms, head = nn.Embedding(20, 64), nn.Linear(64, 2)
+    layers = nn.ModuleList(_GraphAttention(64) for _ in range(3))
+
+    def batch():
+        sizes = torch.randint(10, 40, (32,))
+        starts = sizes.cumsum(0) - sizes
+        pairs = zip(sizes.tolist(), starts.tolist(), strict=True)
+        edges = torch.cat([start + torch.randint(n, (2, 4 * n)) for n, start in pairs], 1)
+        graph = torch.repeat_interleave(sizes)
+        return torch.randint(20, graph.shape), edges, graph, sizes % 2
+
+    def loss_of(device, *batch):
+        kinds, edges, graph, labels = (tensor.to(device) for tensor in batch)
+        x = atoms(kinds)
+        for layer in layers:
+            x = layer(x, *edges)
+        sums = x.new_zeros(len(labels), 64).index_add(0, graph, x)
+        return F.cross_entropy(head(sums / torch.bincount(graph)[:, None]), labels)
+
+    return _training(nn.ModuleList([atoms, layers, head]), [batch() for _ in range(60)], loss_of)
+
+
+def detr():
+    backbone = transformers.ResNetConfig(
+        embedding_size=16, hidden_sizes=[16, 32, 64], depths=[1, 1, 1], out_features=["stage3"]
+    )
+    layers = {"encoder_layers": 2, "decoder_layers": 2}
+    widths = {"d_model": 64, "encoder_ffn_dim": 128, "decoder_ffn_dim": 128}
+    config = transformers.DetrConfig(
+        backbone_config=backbone, num_queries=25, num_labels=10, dropout=0.0, **layers, **widths
+    )
+    model = transformers.DetrForObjectDetection(config).train()
+
+    def target(count):
+        boxes = 0.2 + 0.4 * torch.rand(count, 4)
+        return {"class_labels": torch.randint(10, (count,)), "boxes": boxes}
+
+    def batch():
+        return torch.randn(4, 3, 128, 128), [target(random.randint(1, 12)) for _ in range(4)]
+
+    def loss_of(device, images, targets):
+        labels = [{name: x.to(device) for name, x in each.items()} for each in targets]
+        return model(images.to(device), labels=labels).loss
+
+    return _training(model, [batch() for _ in range(30)], loss_of, 1e-5)
+
+
 JOBS = {
     "sft": sft,
     "grpo": grpo,
@@ -157,6 +256,9 @@ JOBS = {
     "whisper": whisper,
     "minilm": minilm,
     "ddim": ddim,
+    "packed_lstm": packed_lstm,
+    "gnn": gnn,
+    "detr": detr,
 }
 
 
