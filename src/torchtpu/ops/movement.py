@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torchtpu.native import core
 from torchtpu.ops.kit import context, extents
 from torchtpu.ops.kit.extents import Dim
 from torchtpu.ops.kit.indices import index_dtype
@@ -85,6 +86,30 @@ def _pad_cat(form: Form, tensors: Sequence[torch.Tensor], dim: int) -> None:
     labels[dim] = "joined"
     form.derived["joined"] = functools.partial(_joined, form, [x.shape[dim] for x in pieces])
     form.results = [labels]
+
+
+def _vary_apart(tensors: Sequence[torch.Tensor], dim: int = 0) -> bool:
+    """Whether several pieces are padded along `dim`, and not all alike."""
+
+    def bound(x: torch.Tensor) -> int:
+        if type(x) is not torch.Tensor or x.device.type != "tpu" or not -x.dim() <= dim < x.dim():
+            return 0
+        buffer = core().buffer_type(x)
+        return dict(zip(buffer.shape, buffer.bounds, strict=False)).get(x.size(dim), 0)
+
+    if len(tensors) < 3 or len({x.dtype for x in tensors}) > 1:
+        return False
+    bounds = [*map(bound, tensors)]
+    return sum(map(bool, bounds)) > 1 and len({*bounds}) > 1
+
+
+@stepwise(aten.cat.default, when=_vary_apart)
+def _cat_in_pairs(tensors: Sequence[torch.Tensor], dim: int = 0) -> torch.Tensor:
+    """One program would be compiled for each combination of the pieces' buckets."""
+    if len(tensors) == 1:
+        return tensors[0]
+    half = len(tensors) // 2
+    return torch.cat([_cat_in_pairs(tensors[:half], dim), _cat_in_pairs(tensors[half:], dim)], dim)
 
 
 @lowering(aten.stack)
