@@ -243,9 +243,7 @@ def test_a_guarded_write_to_a_part_needs_no_second_buffer(write, way):
     segment = [each for each in segments if any(step.guards for step, _ in each.calls)][-1]
     program = Program(segment.calls)
     outputs, donated, _ = program.interface(segment.live, segment.donatable)
-    loaded, _ = compiler.compile_function(
-        program.function(outputs), program.argument_types(), donated
-    )
+    loaded = compiler.compile_function(program.function(outputs), program.argument_types(), donated)
     memory = loaded.get_compiled_memory_stats()
     assert memory.alias_size_in_bytes >= cache.nbytes
     assert memory.temp_size_in_bytes < cache.nbytes / 50

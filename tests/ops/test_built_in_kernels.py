@@ -74,7 +74,7 @@ def test_unused_experts_are_not_copied_on_the_stand_in(dtype):
     x, weights, ends = to("tpu", (x, weights, torch.full((512,), 8, dtype=torch.int32)))
     (launch,) = launches_of(lambda: grouped(x, weights.mT, ends))
     function = launch.program.function(launch.interface.outputs)
-    program, _ = compiler.compile_function(function, launch.program.argument_types(), ())
+    program = compiler.compile_function(function, launch.program.argument_types(), ())
     assert program.get_compiled_memory_stats().temp_size_in_bytes < weights.nbytes / 20
 
 

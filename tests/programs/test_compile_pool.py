@@ -1,4 +1,4 @@
-"""Recording goes on while programs compile, and each is compiled once, cheaply at first."""
+"""Recording goes on while programs compile, and each is compiled once."""
 
 import itertools
 import os
@@ -112,19 +112,15 @@ def test_processes_that_need_one_program_compile_it_once(tmp_path):
     assert not list(tmp_path.rglob("*.lock"))
 
 
-@pytest.mark.parametrize(
-    ("function", "recompiles"),
-    [(lambda x: x * x, 1), (lambda x: x > 0.5, 1), (torch.rsqrt, 0), (lambda x: x.lerp(x, 0.3), 0)],
-)
-def test_a_hot_program_is_compiled_again_only_if_its_bits_stay(unseen, function, recompiles):
-    x = unseen.repeat(20).to("tpu")
-    first = function(x).cpu()
-    for _ in range(3):
-        for _ in range(40):
-            last = function(x)
-        torch.tpu.wait_for_compiles()
+@pytest.mark.parametrize("length", [7, 240_001])
+def test_an_op_keeps_its_program_and_its_bits_however_often_it_runs(length):
+    x = torch.rand(length).to("tpu")
+    first = x.lerp(x * x, 0.3).cpu()
+    torch.tpu.reset_stats()
+    for _ in range(300):
+        last = x.lerp(x * x, 0.3)
     assert torch.equal(last.cpu(), first)
-    assert (torch.tpu.stats().compiles, torch.tpu.stats().recompiles) == (1, recompiles)
+    assert (torch.tpu.stats().compiles, torch.tpu.stats().recompiles) == (0, 0)
 
 
 def test_a_later_process_traces_only_what_it_must_compile(tmp_path):

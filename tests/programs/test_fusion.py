@@ -9,8 +9,7 @@ import torch
 from benchmarks.models import transformer
 from benchmarks.workloads import pointwise_chain
 from tests.helpers import assert_same, compiles_of, on_both, warm_up
-from torchtpu.device import startup
-from torchtpu.programs import baking, tiers
+from torchtpu.native import core
 from torchtpu.runtime import compiler
 
 pytestmark = pytest.mark.usefixtures("fused")
@@ -110,25 +109,14 @@ def test_a_long_pointwise_loop_is_cut_into_equal_programs():
     assert torch.tpu.stats().launches < 2700 / 100
 
 
-def test_a_hot_program_gets_its_steady_slices_compiled_in_behind_a_guard(monkeypatch):
-    monkeypatch.setattr(baking, "LAUNCHES_BEFORE_BAKING", 3)
-    table = torch.arange(63.0).view(7, 9)
-    on_device, chosen = table.to("tpu"), []
-
-    def choose(segment):
-        chosen.append(tiers.choose_executable(segment))
-        return chosen[-1]
-
-    def check(row, column, scale):
-        def pick(x):
-            return (x[row, column : column + 2] * scale).neg()
-
-        assert_same(pick(on_device), pick(table))
-        torch.tpu.wait_for_compiles()
-
-    with startup.replaced_hooks(choose_executable=choose):
-        for index in range(12):
-            check(index % 7, 5, 2.5)
-        assert [word for _, word in chosen[-1].baked] == [5]
-        assert torch.tpu.stats().recompiles == 1
-        assert compiles_of(lambda: [check(1, column, 3.5) for column in (5, 2, 5, 7)]) == 0
+def test_a_loop_that_never_reads_is_fused_too():
+    x = torch.ones(next(UNSEEN_LENGTHS)).to("tpu")
+    torch.use_deterministic_algorithms(True)
+    try:
+        for _ in range(100):
+            before = torch.tpu.stats().launches
+            x = (x * 2).cos().neg()
+            core().flush()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.tpu.stats().launches - before == 1

@@ -25,9 +25,9 @@ for step in range(1000):
     heads = model(x).view(1, 512, 4, 64).transpose(1, 2)  # matmul_precision
     y = F.scaled_dot_product_attention(heads, heads, heads)  # mxu_waste
     y.mean().backward()
-    torch.ones(3, 10 + step).to("tpu").kthvalue(2)  # recompile
-    torch.ones(5, 10 + step).to("tpu").exp().cos()
-    torch.tpu.mark_dynamic(torch.ones(2, 7).to("tpu"), 1).median(1)  # exact_shape
+    kth = torch.ones(3, 10 + step).to("tpu").kthvalue(2)  # recompile
+    padded = torch.ones(5, 10 + step).to("tpu").exp().cos()
+    middle = torch.tpu.mark_dynamic(torch.ones(2, 7).to("tpu"), 1).median(1)  # exact_shape
     wide = x[0, 0].double()  # float64
     torch.linalg.eigvals(x[0, :2, :2])  # host_fallback
     print(y.max().item())  # host_read
@@ -72,7 +72,7 @@ def test_each_finding_has_the_users_line_and_a_remedy(check, tmp_path, mode):
         ("matmul_precision", "my scrïpt.py", 9),
     }
     assert all(finding.remedy in str(report) for finding in report.findings)
-    assert "dimension 1 of 'self' changed: 10, 11, 12, 13" in str(report)
+    assert "4 times. Last, dimension 1 of 'self' is 13, not 12" in str(report)
     assert "median is compiled for each size" in str(report)
     assert "attention pads a width of 64" in str(report)
     assert (report.steps, report.stopped_at_limit, report.would_fail) == (4, True, False)
@@ -99,6 +99,36 @@ def test_a_captured_step_is_counted_and_its_findings_have_its_lines(check):
     report, _ = check(source, "--steps", 6)
     assert [(f.kind, f.line) for f in report.findings] == [("matmul_precision", 6)]
     assert (report.steps, report.stopped_at_limit, report.would_fail) == (6, True, False)
+
+
+def test_a_number_that_changes_is_found_on_padded_shapes_and_buckets_are_not(check):
+    source = """
+        import torch; rows = torch.tpu.mark_dynamic(torch.ones(9, 60).to("tpu"), 0)
+        for step in range(100):
+            x = torch.tpu.mark_dynamic(torch.ones(9 << step, 40).to("tpu"), 0).exp()
+            y = torch.avg_pool1d(rows, step + 1, 1)
+            x.cpu(), y.cpu()
+    """
+    report, _ = check(source, "--steps", 8)
+    assert [(f.kind, f.line) for f in report.findings] == [("recompile", 5), ("host_read", 6)]
+    assert "'kernel_size[1]' is 8, not 7" in report.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("body", "given", "words"),
+    [("x * next(counter)", "1", "count"), ("x * number", "next(counter)", "is not a tensor")],
+)
+def test_a_captured_step_that_never_replays_is_found_and_counted(check, body, given, words):
+    report, _ = check(f"""\
+        import itertools, torch
+        counter = itertools.count()
+        step = torch.tpu.capture(lambda x, number: {body})
+        while True:
+            y = step(torch.ones(3).to("tpu"), {given})
+    """)
+    assert [(f.kind, f.line) for f in report.findings] == [("no_replay", 5)]
+    assert words in report.findings[0].message
+    assert (report.steps, report.stopped_at_limit) == (20, True)
 
 
 def test_without_libtpu_a_report_says_what_it_could_not_see(check):

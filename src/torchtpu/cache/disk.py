@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import json
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -77,28 +76,27 @@ def turn_to_compile(key: object) -> AbstractContextManager[None]:
     return files.locked(_name(key)) if _can_store() else contextlib.nullcontext()
 
 
-def load(key: object, devices: Sequence[Any] = ()) -> tuple[Any, Any, int] | None:
-    """The description and the executable that were stored under `key`, and their size."""
-    payload = files.read(_name(key))
-    if payload is None:
+def load(key: object, devices: Sequence[Any] = ()) -> tuple[Any, int] | None:
+    """The executable that was stored under `key`, and its size."""
+    serialized = files.read(_name(key))
+    if serialized is None:
         return None
-    description, _, serialized = payload.partition(b"\n")
     try:
         executable = jax_internals.deserialize(serialized, devices or [client.device()])
     except jax.errors.JaxRuntimeError:
         return None
     is_ours = executable.local_devices() == [client.device()]
-    return (json.loads(description), executable, len(serialized)) if is_ours else None
+    return (executable, len(serialized)) if is_ours else None
 
 
-def store(key: object, description: Any, executable: Any) -> int:
+def store(key: object, executable: Any) -> int:
     """Returns the size of the executable, or 0 if that is not known."""
     try:
         serialized = jax_internals.serialize(executable)
     except jax.errors.JaxRuntimeError:  # Some programs, such as those with callbacks, cannot be.
         return 0
     if _can_store():
-        files.write(_name(key), json.dumps(description).encode() + b"\n" + serialized)
+        files.write(_name(key), serialized)
     return len(serialized)
 
 

@@ -18,6 +18,7 @@ from torchtpu.capture.arguments import Arguments
 from torchtpu.capture.recording import Recording
 from torchtpu.native import core
 from torchtpu.planning import known_values
+from torchtpu.runtime import events
 from torchtpu.runtime.lru import Lru
 from torchtpu.shapes import policy, repadding
 from torchtpu.shapes.buckets import bucket
@@ -53,7 +54,8 @@ class _Kind:
 
     def __init__(self, arguments: Arguments) -> None:
         self.by_shapes: Lru[Hashable, _Attempts] = Lru(_MOST_SHAPES)
-        self.runs_python = False
+        # Why its Python runs in each call from now on.
+        self.given_up_because: str | None = None
         # In its second step DDP rebuilds its buckets, and reads the device to do so.
         self._warm_ups = int(
             torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -66,8 +68,8 @@ class _Kind:
         # An id is in the key, so its object must not die unnoticed.
         self.kept: list[Any] = []
 
-    def give_up(self) -> None:
-        self.runs_python = True
+    def give_up(self, reason: str) -> None:
+        self.given_up_because = reason
         self.by_shapes.clear()
 
     def is_warming_up(self) -> bool:
@@ -94,7 +96,7 @@ class CapturedStep:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
         self._kinds: Lru[Hashable, _Kind] = Lru(_MOST_KINDS)
-        self._new_kinds = 0
+        self._new_kinds, self._has_been_called = 0, False
         self._warnings: set[str] = set()
         # Another thread could meet a recording's tensors before they have been computed.
         self._turn = threading.RLock()
@@ -106,8 +108,9 @@ class CapturedStep:
             kind = self._kinds.get(key := (arguments.key, *_ambient_settings()))
             if kind is None:
                 return self._run_first(self._add_kind(key, arguments), arguments)
-            if not kind.runs_python:
+            if not kind.given_up_because:
                 return self._run(arguments) if kind.is_warming_up() else self._try(kind, arguments)
+        self._note_no_replay(kind.given_up_because)
         return self._run_fused(arguments)
 
     def run_plainly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -134,10 +137,12 @@ class CapturedStep:
                 return recording.replay(arguments, given, numbers)
         given = ""  # Or the tensors that the step replaces would outlive its recording.
         if core().is_any_capturing() or not _recording.acquire(blocking=False):
+            self._note_no_replay("another capture is going on")
             arguments.rejoin()
             return self._run_fused(arguments)
         try:
             if is_new_shape and kind.has_recorded:  # It may never come again.
+                self._note_no_replay(f"its tensors' shapes are new: {[[*s] for s in shapes]}")
                 recording, is_padded = Recording(), kind.pad(arguments.tensors)
                 return recording.make(self._function, arguments, is_padded, is_observed=False)
             kind.has_recorded = True
@@ -178,6 +183,9 @@ class CapturedStep:
             except TypeError:
                 kind.kept.append(each)
         self._new_kinds += 1
+        if self._has_been_called:
+            self._note_no_replay("a setting, a dtype or an argument that is not a tensor is new")
+        self._has_been_called = True
         if self._new_kinds == _NEW_KINDS_IN_A_ROW:
             self._warn(
                 "is not replayed, since an argument that is not a tensor, or one that requires "
@@ -198,6 +206,7 @@ class CapturedStep:
         recording = Recording()
         result = recording.make(self._function, arguments, kind.pad(arguments.tensors), True)
         kind.written.update(recording.aliased)
+        is_refusal = bool(recording.obstacle or reason or earlier)
         reason = recording.obstacle or reason or "its optimizer takes another path in each call"
         others = [each for each in attempts.recordings if each is not earlier]
         attempts.recordings = (
@@ -210,14 +219,16 @@ class CapturedStep:
                 attempts.in_vain = 0
                 return result
             if is_audit and recording.is_comparable_with(earlier):
-                kind.give_up()
+                kind.give_up(reason)
                 raise RuntimeError(
                     f"The captured step {self._name} no longer does what was recorded: {reason}. "
                     "This call has run its Python, and so will later ones, but earlier replays "
                     "may have been wrong. Go back to a checkpoint, and please report this."
                 )
+        if is_refusal:
+            self._note_no_replay(reason)
         if attempts.in_vain >= _RECORDINGS_IN_VAIN or attempts.obstacles >= _OBSTACLES_IN_A_ROW:
-            kind.give_up()
+            kind.give_up(reason)
             self._warn(
                 f"cannot be replayed, since {self._with_line(reason)}. Its Python now runs in each "
                 "call, fused. Keep what changes in tpu tensors, or move it out of the step."
@@ -233,6 +244,9 @@ class CapturedStep:
     @property
     def _name(self) -> str:
         return getattr(self._function, "__name__", type(self._function).__name__)
+
+    def _note_no_replay(self, reason: str) -> None:
+        events.note(events.Kind.NO_REPLAY, f"of {self._name}", reason)
 
     def _warn(self, message: str) -> None:
         if message not in self._warnings:

@@ -11,9 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from torchtpu.native import core
 
-# For changes to each ATen graph that belong to a package above this one.
-passes: list[Callable[[fx.GraphModule], None]] = []
-
 
 def compile_graph(
     graph: fx.GraphModule,
@@ -80,11 +77,10 @@ def _compile_formulas(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> A
 
 def _compile_aten_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
     # These import JAX, which CPU graphs never need.
-    from torchtpu.compile import dynamic
+    from torchtpu.compile import collectives, dynamic
     from torchtpu.compile.partition import partition
 
-    for change in passes:
-        change(graph)
+    collectives.inline(graph)
     exact = partition(graph).forward
     forward = dynamic.PaddedGraph(graph, exact) if dynamic.can_pad(graph) else exact
 

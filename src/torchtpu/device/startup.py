@@ -17,8 +17,8 @@ from torchtpu.native import core
 from torchtpu.native.protocol import Buffer, Hooks
 from torchtpu.ops.kit import table
 from torchtpu.planning import fallback, known_values, planner
-from torchtpu.programs import optimizer_steps, tiers
-from torchtpu.runtime import client, environment, errors, platform, transfers
+from torchtpu.programs import calls, optimizer_steps, tiers
+from torchtpu.runtime import client, environment, errors, events, platform, transfers
 from torchtpu.shapes import policy, repadding
 
 _MOST_BYTES_AHEAD_ON_CPU = 32 << 20
@@ -61,11 +61,12 @@ _hooks = Hooks(
     describe_parameters=signature.describe_parameters,
     describe_view=views.describe,
     is_host_work=known_values.applies,
-    make_plan=planner.make_plan,
+    make_plan=calls.noting(planner.make_plan),
     run_unclaimed=fallback.run_unclaimed,
     plan_replay=captured.plan,
     pad_buffer=lambda whole, bounds: repadding.repad(whole, dict(enumerate(bounds))),
     choose_executable=tiers.choose_executable,
+    note_cut=lambda count, why: events.note(events.Kind.CUT, f"after {count} ops", why),
     upload=_upload,
     download=transfers.download,
     begin_download=transfers.begin_download,

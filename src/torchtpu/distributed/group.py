@@ -4,9 +4,7 @@ Each returns the last collective that it launched, or None if it needed none.
 """
 
 import contextlib
-import functools
 import math
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,31 +13,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchtpu import device
-from torchtpu.compile import backend
-from torchtpu.distributed import graphs, joint, nodes, teams, uneven, watchdog
+from torchtpu.distributed import nodes, teams, uneven, watchdog
 from torchtpu.distributed.channel import Channel, eager_channel_for
 from torchtpu.distributed.collective import Collective
 from torchtpu.distributed.launches import Ranks
 from torchtpu.native import core
 from torchtpu.native.protocol import Reduction, Tensors
 from torchtpu.ops.kit.table import require
-from torchtpu.programs import tiers
 from torchtpu.runtime import job, launch
 
 Launched = Collective | None
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
-_groups: weakref.WeakValueDictionary[str, "Group"] = weakref.WeakValueDictionary()
-
-
-def _ranks_of(name: Any) -> Ranks | None:
-    """For a group of ours that has several."""
-    group = _groups.get(name if isinstance(name, str) else getattr(name, "group_name", ""))
-    return group.ranks if group and group.size > 1 else None
-
-
-tiers.joint_executable = joint.executable_for
-backend.passes.append(functools.partial(graphs.inline_collectives, ranks_of=_ranks_of))
 
 
 def create_backend(options: Any) -> Any:
@@ -83,7 +68,6 @@ class Group:
     def __init__(self, name: str, ranks: tuple[int, ...], rank: int, timeout: float) -> None:
         self._name, self.ranks = name, ranks
         self.set_timeout(timeout)
-        _groups[name] = self
         self.rank, self.size = rank, len(ranks)
         self._batch: list[_Transfer] | None = None
         self._last: Launched = None

@@ -16,7 +16,7 @@ from torchtpu.graph.executable import Executable
 from torchtpu.graph.guarding import Share
 from torchtpu.graph.program import Interface, Program
 from torchtpu.native import core
-from torchtpu.programs import replicas
+from torchtpu.programs import reasons, replicas
 from torchtpu.runtime import client, compiler, jax_internals, user_options
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.lru import Lru
@@ -33,10 +33,10 @@ _executables: Lru[tuple[int, Interface], Executable] = Lru(256)
 
 
 def executable_for(program: Program, interface: Interface) -> Executable:
-    """Nothing is baked in, since slices' starts differ between ranks."""
+    """Nothing is baked in, since the ranks must run the same code, and their starts may differ."""
     key = user_options.name_with(program.digest), interface
     return _executables.get(key) or _executables.put(
-        key, Executable(program, interface, _Joint(program, interface).execute, 0, 0)
+        key, Executable(program, interface, _Joint(program, interface).execute, 0)
     )
 
 
@@ -142,7 +142,8 @@ class _Forms:
     def compile(self, form: int) -> None:
         if form == _HAS_WHOLE and form not in self.compiled:
             devices = self.team.channel.devices
-            whole = replicas.executable(self.name, self._lowered, devices, self._options)
+            tell = functools.partial(reasons.tell, self._program, self._interface, None)
+            whole = replicas.executable(self.name, self._lowered, devices, tell, self._options)
             self.compiled[form] = lambda given: jax_internals.launch_in_order(whole, given)
         elif form not in self.compiled:
             function = self._function(nodes.all_fine)  # Their checks may differ too.

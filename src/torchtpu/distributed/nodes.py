@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,17 +12,15 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from torchtpu.compile.collectives import OP
 from torchtpu.distributed.exchanges import Groups, one_group
 from torchtpu.distributed.launches import Ranks
 from torchtpu.distributed.payloads import Payload
+from torchtpu.graph.executable import Executable
 from torchtpu.graph.guarding import Share
-from torchtpu.native.own_ops import define_op
+from torchtpu.graph.program import Interface, Program
 from torchtpu.ops.kit import context
 from torchtpu.ops.kit.table import lowering
-
-OP = define_op(
-    "collective(Tensor x, int[] result_shape, str kind, str option, int[] ranks) -> Tensor"
-)
 
 PRIMITIVE = Primitive("collective")
 PRIMITIVE.def_abstract_eval(
@@ -30,6 +28,18 @@ PRIMITIVE.def_abstract_eval(
 )
 
 _layout: contextvars.ContextVar[Mapping[Ranks, Groups]] = contextvars.ContextVar("layout")
+
+
+class Call(NamedTuple):
+    """What a step keeps of each of its collectives."""
+
+    text: str
+    ranks: Ranks
+
+    def executable_for(self, program: Program, interface: Interface) -> Executable:
+        from torchtpu.distributed import joint  # It imports this module.
+
+        return joint.executable_for(program, interface)
 
 
 @contextlib.contextmanager
@@ -48,7 +58,7 @@ def _collective(
 ) -> Array:
     chosen = int(option) if option.isdecimal() else option
     payload = Payload(kind, chosen, x.dtype, x.shape, (*result_shape,))
-    context.effects().collectives.append((str(payload), (*ranks,)))
+    context.effects().collectives.append(Call(str(payload), (*ranks,)))
     return PRIMITIVE.bind(x, payload=payload, ranks=(*ranks,))
 
 

@@ -13,9 +13,11 @@ from jax.extend.core import Literal
 from torchtpu.distributed import exchanges, nodes, programs
 from torchtpu.distributed.channel import channel_for
 from torchtpu.distributed.payloads import Payload
-from torchtpu.programs import replicas
+from torchtpu.programs import reasons, replicas
 from torchtpu.runtime import client, compiler, jax_internals
 from torchtpu.runtime.digest import digest
+
+_tell = functools.partial(reasons.tell_plainly, "a piece", "the ranks' programs differ")
 
 
 class _Piece(NamedTuple):
@@ -68,7 +70,7 @@ class Pieces:
                 own = [var for var in finished if var not in kept]
                 lower = functools.partial(_lower, equations, constants, inputs, outputs, own)
                 key = digest(name, len(self._pieces))
-                executable = replicas.executable(key, lower, [client.device()])
+                executable = replicas.executable(key, lower, [client.device()], _tell)
             if outputs:
                 self._pieces.insert(0, _Piece(executable, inputs, outputs, finished))
 

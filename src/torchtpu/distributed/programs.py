@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from torchtpu.distributed import exchanges
 from torchtpu.distributed.payloads import Payload
-from torchtpu.programs import replicas
+from torchtpu.programs import reasons, replicas
 from torchtpu.runtime import compiler
 from torchtpu.runtime.digest import digest
 
@@ -74,4 +74,6 @@ def compiled(make: Callable[..., Function], devices: tuple[Any, ...], *parts: An
     chosen = with_ballast if devices[0].platform == "cpu" else function
     name = digest(make.__name__, parts)
     lower = functools.partial(compiler.lower, chosen, arguments, donated)
-    return NamedExecutable(name, replicas.executable(name, lower, devices))
+    reason = f"it is the first {parts[0] if isinstance(parts[0], Payload) else 'header'}"
+    tell = functools.partial(reasons.tell_plainly, "a collective", reason)
+    return NamedExecutable(name, replicas.executable(name, lower, devices, tell))

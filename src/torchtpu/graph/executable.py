@@ -23,13 +23,11 @@ class Executable:
         interface: Interface,
         execute: Any,
         temporary_bytes: int,
-        hot_after: int,
         loaded: Any = None,
     ) -> None:
         self.name, self.loaded = program.name, loaded
         self.outputs, self.donated = interface.outputs, interface.donated
         self.execute = execute
-        self.hot_after = hot_after
 
         results, device = program.result_types(self.outputs), client.device()
         self.handlers = [jax_internals.result_handler(r.shape, r.dtype, device) for r in results]

@@ -68,11 +68,29 @@ class Program:
                 word += 0 if is_double else dtype.itemsize // 4
         return found
 
+    @property
+    def ops(self) -> list[Step]:
+        """The steps, with those within a capture in its place."""
+        return [part for step in self.steps for part in step.parts or [step]]
+
+    @property
+    def is_one_op(self) -> bool:
+        """A graph or a capture is one step, but many ops."""
+        first = self.steps[0]
+        return len(self.steps) == 1 and (not first.runs_alone or bool(first.host_on_tpu))
+
+    @property
+    def start_positions(self) -> Iterator[int]:
+        """Of the words that may be baked. One op has none, so that it keeps its program."""
+        word = 0
+        for step in () if self.is_one_op else self.ops:
+            yield from (word + at for at in range(step.start_count) if step.scalars_used[at])
+            word += sum(dtype.itemsize // 4 for dtype in step.scalar_types if dtype != np.float64)
+
     def trace_steps(self) -> None:
         """Those from the disk cache, while the graphs that they may come from are alive."""
-        for step in self.steps:
-            for part in step.parts or [step]:
-                part.traced()
+        for step in self.ops:
+            step.traced()
 
     @property
     def check_count(self) -> int:

@@ -33,6 +33,8 @@ class Step:
     scalars_used: Sequence[bool]
     checks: Sequence[Check]
     draws: int
+    # How many of the first scalars are its slices' starts.
+    start_count: int = 0
     # For a graph's outputs: how many of its checks come before each write. Otherwise all do.
     checks_before_writes: Mapping[int, int] = dataclasses.field(default_factory=dict)
     # A user's kernel makes its writes, so they can only be skipped as a whole.

@@ -62,8 +62,8 @@ def trace(
     numbers = signature.packing(inferred)
     # One tensor for each storage that has data. Empty views count as blank.
     storages = [*{t.alias: i for i, t in enumerate(tensors) if not accesses[i].is_blank}.values()]
-    scalar_types: list[np.dtype] = [_START] * sum(access.start_count for access in accesses)
-    scalar_types += [_START] * buffers.size_count
+    start_count = sum(access.start_count for access in accesses)
+    scalar_types: list[np.dtype] = [_START] * (start_count + buffers.size_count)
     scalar_types += [jax_dtype(number.packed_as) for number in numbers]
 
     tracer = _Tracer(signature, inferred, buffers, storages, precision, check_finite)
@@ -93,6 +93,7 @@ def trace(
         scalars_used=used[len(storages) :][: len(scalar_types)],
         checks=effects.checks,
         draws=effects.draws,
+        start_count=start_count,
         checks_before_writes=tracer.checks_before_writes,
         writes_in_kernel=effects.writes_in_kernel,
         runs_alone=rule.op in table.GRAPHS or bool(host_on_tpu),

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
-from torch._dynamo import device_interface, trace_rules
+from torch._dynamo import convert_frame, device_interface, trace_rules
 from torch._dynamo.backends import registry
 
 from torchtpu import device as tpu
 from torchtpu.compile import backend, fake_layouts, fake_products
+from torchtpu.runtime import events
 
 
 class Interface(device_interface.DeviceInterface):
@@ -53,6 +54,20 @@ for _name in (
 fake_layouts.install()
 fake_products.install()
 
+
+_find_reasons = convert_frame.get_and_maybe_log_recompilation_reasons
+
+
+def _tell_retrace(entries: Any, frame: Any, *args: Any, **kwargs: Any) -> list[str]:
+    """There is a reason for each earlier trace, starting with the one that was last used."""
+    reasons = _find_reasons(entries, frame, *args, **kwargs)
+    reason = reasons[0].partition("\n")[0].split(": ", 1)[-1] if reasons else "a guard has failed"
+    events.note(events.Kind.RETRACE, frame.f_code.co_name, reason)
+    return reasons
+
+
+# Dynamo gives its reasons only to its own log.
+convert_frame.get_and_maybe_log_recompilation_reasons = _tell_retrace  # type: ignore[assignment]
 
 _call_inductor = torch._TorchCompileInductorWrapper.__call__
 

@@ -260,12 +260,8 @@ class Segment(NamedTuple):
     # The slots that outlive the segment, and the inputs that it overwrites and nothing else holds.
     live: Sequence[int]
     donatable: Sequence[int]
-    # How often the tape has been cut.
-    cut_count: int
     # Its scalar operands, apart from doubles.
     words: Sequence[int]
-    # Set once its executable has been launched `hot_after` times: the words that have varied.
-    changed_words: Sequence[int] | None
     is_graph: bool
     # Of its first node.
     origin: Origin | None
@@ -306,10 +302,6 @@ class Executable(Protocol):
     def doubles(self) -> Uploader | None: ...
     @property
     def working_bytes(self) -> int: ...
-    @property
-    def hot_after(self) -> int:
-        """After this many launches the launcher asks again. 0 stands for never."""
-
     def failures(self, flags: Buffer, /) -> list[tuple[int, int, Exception]]:
         """For each failed check: its step's position among those that check, its own within that
         step, and its error."""
@@ -508,6 +500,8 @@ class Hooks:
     # Gives these bounds to a buffer, of which the tensor is the whole.
     pad_buffer: Callable[[Tensor, Sequence[int]], None]
     choose_executable: Callable[[Segment], Selection]
+    # Gets the length of a segment of fused ops, and why it ends there.
+    note_cut: Callable[[int, str], None]
     upload: Callable[[memoryview, torch.dtype, Sequence[int]], Buffer]
     # Gives the bytes, as an object with Python's buffer protocol.
     download: Callable[[Buffer], Any]

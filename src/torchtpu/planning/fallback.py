@@ -13,7 +13,7 @@ from torchtpu.native import core
 from torchtpu.ops.kit import table
 from torchtpu.ops.kit.trees import map_leaves, tensors_in
 from torchtpu.planning import validation
-from torchtpu.runtime import environment
+from torchtpu.runtime import environment, events
 from torchtpu.runtime.notices import warn_once
 from torchtpu.runtime.statistics import totals
 
@@ -50,6 +50,7 @@ def announce(op: OpOverload, reason: str) -> None:
             "refuses. Unset that variable, or use another op."
         )
     totals.host_fallbacks[name] += 1
+    events.note(events.Kind.FALLBACK, name, reason)
     warn_once(name, f"{name} runs on the host, since {reason}. Each call waits for the device.")
 
 

@@ -28,7 +28,7 @@ class Phantom:
 
 class DryExecutable:
     handlers = words = doubles = all_fine = None
-    working_bytes = hot_after = 0
+    working_bytes = 0
 
     def __init__(self, segment: Segment) -> None:
         program = Program(segment.calls)

@@ -16,6 +16,7 @@ TITLES = {
     "unused_device": "Nothing was checked",
     "cuda_only": "CUDA only",
     "recompile": "Recompiles",
+    "no_replay": "Captured steps that are not replayed",
     "exact_shape": "Ops that cannot run on padded shapes",
     "host_fallback": "Host fallbacks",
     "host_read": "Host reads inside a loop",

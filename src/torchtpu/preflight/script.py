@@ -21,7 +21,7 @@ from torchtpu.preflight.ledger import Ledger
 from torchtpu.preflight.report import Finding, Report
 from torchtpu.preflight.steps import LimitReached, StepCounter
 from torchtpu.preflight.watcher import Watcher
-from torchtpu.runtime import locations
+from torchtpu.runtime import events, locations
 from torchtpu.runtime.chips import chip_named
 from torchtpu.runtime.locations import Location
 
@@ -58,6 +58,7 @@ class _Check:
 
     def run(self) -> None:
         self._counter.install()
+        events.listeners.append(self._watcher.listen)
         process = os.getpid()
         with startup.replaced_hooks(**self._watcher.hooks()):
             findings = list(self._run_script())

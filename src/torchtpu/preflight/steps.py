@@ -25,7 +25,7 @@ class StepCounter:
         }
         # Rises at anything that may end an iteration of some loop.
         self.iteration = 0
-        self.running_modules: list[int] = []
+        self._running_modules: list[int] = []
 
     def install(self) -> None:
         register_optimizer_step_post_hook(lambda stepped, *_: self._note("optimizer", id(stepped)))
@@ -49,12 +49,12 @@ class StepCounter:
 
     def _enter(self, module: nn.Module, _: object) -> None:
         if not torch.compiler.is_compiling():
-            self.running_modules.append(id(module))
+            self._running_modules.append(id(module))
 
     def _leave(self, module: nn.Module, *_: object) -> None:
-        if not torch.compiler.is_compiling() and id(module) in self.running_modules[-1:]:
-            self.running_modules.pop()
-            if not self.running_modules:
+        if not torch.compiler.is_compiling() and id(module) in self._running_modules[-1:]:
+            self._running_modules.pop()
+            if not self._running_modules:
                 self._note("model", id(module))
 
     def _note(self, kind: str, source: Hashable) -> None:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import time
 from collections.abc import Iterator
 
 from torchtpu.native.protocol import Activity
@@ -38,7 +37,7 @@ class Profile:
 
 def _events(piece: Piece) -> Iterator[Activity]:
     for event in piece.events:
-        name, times = f"torchtpu::{name_of(event)}", (event.start, event.end or time.time_ns())
+        name, times = f"torchtpu::{name_of(event)}", (event.start, event.end or event.start)
         details = _details(event.origin.scopes if event.origin else ())
         details["reason"] = _plain(event.reason)
         yield Activity(_plain(name), *times, 0, event.thread, details)

@@ -1,38 +1,24 @@
-"""Chooses the words to compile into a program: slice starts and sizes that have never changed.
+"""Chooses the words to compile into a program: the slice starts that have not been seen to change.
 
-XLA can then see how a slice is aligned. Other numbers stay operands, since XLA merges constants
-in ways that change results: it turns (x + a) - a into x.
+XLA can then see how a slice is aligned. True sizes stay operands, so that a bucket has one program.
+So do other numbers, since XLA merges constants in ways that change results: (x + a) - a becomes x.
 """
 
-from collections.abc import Iterable
-
-import numpy as np
+from collections.abc import Sequence
 
 from torchtpu.graph.program import Program
-from torchtpu.native.protocol import Baked, Segment
-
-# A second compile should not be spent on a program that a job soon leaves behind.
-LAUNCHES_BEFORE_BAKING = 256
+from torchtpu.native.protocol import Baked
 
 
-def positions(program: Program) -> list[int]:
-    """One op keeps its program for good, since its results must not change in a run."""
-    if len(program.steps) == 1 and not program.steps[0].runs_alone:
-        return []
-    return [position for dtype, position in program.used_scalars if dtype == np.int32]
+class Starts:
+    """Those of one program. One that has become an operand stays so."""
 
+    def __init__(self, program: Program, words: Sequence[int]) -> None:
+        self.baked: Baked = tuple((at, words[at]) for at in program.start_positions)
+        self.compiled: set[Baked] = set()
 
-def matches(baked: Baked, segment: Segment) -> bool:
-    return all(segment.words[position] == word for position, word in baked)
-
-
-def when_hot(program: Program, segment: Segment) -> Baked:
-    changed = set(segment.changed_words or ())
-    return tuple((at, segment.words[at]) for at in positions(program) if at not in changed)
-
-
-def from_the_start(program: Program, segment: Segment, earlier: Iterable[Baked]) -> Baked:
-    """For a replay, the words on which it agrees with the earlier variants of its program."""
-    if not all(step.has_steady_starts for step in program.steps):
-        return ()
-    return tuple(sorted(set(when_hot(program, segment)).intersection(*earlier)))
+    def see(self, words: Sequence[int]) -> None:
+        steady = tuple((at, word) for at, word in self.baked if words[at] == word)
+        if steady != self.baked:
+            # Starts that begin to move one after another must not cost a compile each.
+            self.baked = steady if len(self.compiled) < 2 else ()

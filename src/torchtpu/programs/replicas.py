@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchtpu.cache import disk
-from torchtpu.runtime import client, compiler, events, jax_internals, origins, user_options
+from torchtpu.runtime import client, compiler, jax_internals, user_options
+from torchtpu.runtime.events import Event
 from torchtpu.runtime.statistics import totals
 
 
@@ -13,23 +14,22 @@ def executable(
     name: int,
     lower: Callable[[Any], compiler.Lowered],
     devices: Sequence[Any],
+    tell: Callable[[bool], Event],
     given: user_options.Options = (),
 ) -> Any:
-    """`lower` gets this rank's device. One rank of a host compiles, and the others then load."""
+    """`lower` gets this rank's device, and `tell` whether the program is on disk. One rank of a
+    host compiles, and the others then load."""
     # A TPU's program depends on where its chips lie.
     key = name, len(devices) if devices[0].platform == "cpu" else [each.id for each in devices]
     totals.first_launches += 1
-    with disk.turn_to_compile(key):
+    with disk.turn_to_compile(key), tell(disk.has(key)).timed():
         if found := disk.load(key, devices):
             totals.programs["loaded"] += 1
-            return found[1]
+            return found[0]
         start = time.perf_counter()
         program, options, _ = lower(client.device())
-        event = events.here(events.Kind.COMPILE, "collectives", "it is new", origins.of_op(0))
-        events.tell(event)
-        with event.timed():
-            compiled = jax_internals.compile_replicas(program, options | dict(given), devices)
+        compiled = jax_internals.compile_replicas(program, options | dict(given), devices)
         totals.programs["compiled"] += 1
         totals.compile_seconds += time.perf_counter() - start
-        disk.store(key, None, compiled)
+        disk.store(key, compiled)
         return compiled

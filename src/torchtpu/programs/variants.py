@@ -7,22 +7,21 @@ from torchtpu.cache import disk
 from torchtpu.graph.executable import Executable
 from torchtpu.graph.program import Interface, Program
 from torchtpu.native.protocol import Origin, Selection
-from torchtpu.programs import baking
+from torchtpu.programs import reasons
 from torchtpu.programs.compile_pool import Task
-from torchtpu.runtime import compiler, events, user_options
+from torchtpu.runtime import compiler, user_options
 from torchtpu.runtime.notices import warn_once
 from torchtpu.runtime.statistics import totals
 
+_COUNTS = ("compiled", "loaded")
+
 
 class Variant:
-    _task: Task[Executable | None]
-
-    def __init__(self, program: Program, interface: Interface, origin: Origin | None) -> None:
-        self._program, self.interface, self._origin = program, interface, origin
+    def __init__(self, program: Program, interface: Interface) -> None:
+        self._program, self.interface = program, interface
         self._options = user_options.current()
         self._key = user_options.name_with(program.digest), interface
-        self._recompile: Task[Executable] | None = None
-        self._has_been_selected = self._has_baked = False
+        self._has_been_selected = False
         # What its executable takes in the host's memory, once there is one.
         self.nbytes = 0
 
@@ -30,15 +29,15 @@ class Variant:
     def is_on_disk(self) -> bool:
         return disk.has(self._key)
 
-    def start(self, is_awaited: bool, is_recompile: bool = False) -> "Variant":
+    def start(self, origin: Origin | None, is_awaited: bool) -> "Variant":
         """Launches wait for a variant that is awaited. They take any other once it is ready."""
         self._is_awaited = is_awaited
+        self._event = reasons.tell(self._program, self.interface, origin, self.is_on_disk)
         # Counted now, so that the statistics do not depend on timing.
         self._counts = totals.programs
-        self._count_names = ("compiled", "loaded") if not is_recompile else ("recompiled",) * 2
-        self._counts[self._count_names[self.is_on_disk]] += 1
-        if not self.is_on_disk:
-            self._trace()
+        self._counts[_COUNTS[self.is_on_disk]] += 1
+        if not self.is_on_disk:  # By the time the pool gets to it, a step's graph may be gone.
+            self._program.trace_steps()
         self._task = Task(self._obtain, is_awaited)
         return self
 
@@ -50,79 +49,38 @@ class Variant:
     def is_usable(self) -> bool:
         return (self._is_awaited or self._task.is_done) and not self.has_failed
 
-    @property
-    def may_bake(self) -> bool:
-        """Whether it is to be followed, once it is hot, by a variant with words baked in."""
-        is_first = not (self.interface.baked or self._has_baked)
-        return is_first and bool(baking.positions(self._program))
-
-    def stop_baking(self) -> None:
-        self._has_baked = True
-        if self._task.result:
-            self._task.result.hot_after = 0
-
-    def select(self, is_hot: bool, is_final: bool, origin: Origin | None) -> Selection:
+    def select(self, is_final: bool) -> Selection:
         totals.first_launches += not self._has_been_selected
-        self._has_been_selected, baked = True, self.interface.baked
-        if not (executable := self._task.result):
-            return Selection(None, is_final, self._task, baked)
-        if is_hot and executable.hot_after and not (self._recompile or self.may_bake):
-            totals.programs["recompiled"] += 1
-            self._origin = origin
-            self._trace()
-            self._recompile = Task(functools.partial(self._compile, False), is_awaited=False)
-        if not self._recompile:
-            return Selection(executable, is_final, None, baked)
-        if self._recompile.is_done:
-            executable.hot_after = 0
-            self._task.result = executable = self._recompile.result or executable
-        return Selection(executable, is_final and not executable.hot_after)
-
-    def _event(self, kind: events.Kind) -> events.Event:
-        events.tell(event := events.here(kind, self._program.name, "it is new", self._origin))
-        return event
-
-    def _trace(self) -> None:
-        """Here, since by the time the pool gets to it a step's graph may be gone."""
-        self._program.trace_steps()
+        self._has_been_selected, executable = True, self._task.result
+        return Selection(
+            executable, is_final, None if executable else self._task, self.interface.baked
+        )
 
     def _obtain(self) -> Executable | None:
         try:
-            return self._load_or_compile()
+            with self._event.timed():
+                loaded, self.nbytes = self._load_or_compile()
+            launch = loaded.execute_sharded, loaded.get_compiled_memory_stats().temp_size_in_bytes
+            return Executable(self._program, self.interface, *launch, loaded)
         except Exception as error:
             error.add_note(f"tpu could not compile {self._program.name}")
-            if len(self._program.steps) == 1 and "recompiled" not in self._count_names:
+            if len(self._program.steps) == 1:
                 raise
             warn_once("fusion", f"A fused program failed to compile, and runs op by op: {error}")
             return None
 
-    def _load_or_compile(self) -> Executable:
-        if self.is_on_disk and (loaded := self._load()):
-            return loaded
+    def _load_or_compile(self) -> tuple[Any, int]:
+        if self.is_on_disk and (found := disk.load(self._key)):
+            return found
         with disk.turn_to_compile(self._key):
-            loaded = self._load()
-            if bool(loaded) != self.is_on_disk:
-                self._counts[self._count_names[self.is_on_disk]] -= 1
-                self._counts[self._count_names[bool(loaded)]] += 1
-            steps = self._program.steps
-            return loaded or self._compile(len(steps) == 1 and not steps[0].runs_alone)
-
-    def _load(self) -> Executable | None:
-        if not disk.has(self._key):
-            return None
-        with self._event(events.Kind.LOAD).timed():
             found = disk.load(self._key)
-        return found and self._executable(*found)
+            if bool(found) != self.is_on_disk:
+                self._counts[_COUNTS[self.is_on_disk]] -= 1
+                self._counts[_COUNTS[bool(found)]] += 1
+            return found or self._compile()
 
-    def _compile(self, may_be_quick: bool) -> Executable:
+    def _compile(self) -> tuple[Any, int]:
         function = self._program.function(self.interface.outputs, self.interface.baked)
         described = function, self._program.argument_types(), self.interface.donated
-        with self._event(events.Kind.COMPILE).timed():
-            loaded, hot_after = compiler.compile_function(*described, may_be_quick, self._options)
-        return self._executable(hot_after, loaded, disk.store(self._key, hot_after, loaded))
-
-    def _executable(self, hot_after: int, loaded: Any, serialized_bytes: int) -> Executable:
-        self.nbytes = serialized_bytes
-        hot_after = baking.LAUNCHES_BEFORE_BAKING if self.may_bake else hot_after
-        launch = loaded.execute_sharded, loaded.get_compiled_memory_stats().temp_size_in_bytes
-        return Executable(self._program, self.interface, *launch, hot_after, loaded)
+        loaded = compiler.compile_function(*described, self._program.is_one_op, self._options)
+        return loaded, disk.store(self._key, loaded)

@@ -8,7 +8,7 @@ import jax
 import jax.extend.core
 import numpy as np
 
-from torchtpu.runtime import client, effort, jax_internals, user_options
+from torchtpu.runtime import client, jax_internals, user_options
 from torchtpu.runtime.platform import emulated_chip
 from torchtpu.runtime.standin import cpu_rules, emulation
 from torchtpu.runtime.statistics import totals
@@ -16,8 +16,9 @@ from torchtpu.runtime.statistics import totals
 # Otherwise XLA drops a rounding to bfloat16 that the program asked for.
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
-_QUICK_OPTIONS = {"exec_time_optimization_effort": -1.0}
-_QUICK_CPU_OPTIONS = {"xla_backend_optimization_level": 0}
+# On so few elements a launch costs more than the work, so optimizing it would gain nothing.
+_FEW_ELEMENTS, _QUICK_CPU_OPTIONS = 2**9, {"xla_backend_optimization_level": 0}
+_READ_A_PART = (jax.lax.dynamic_slice_p, jax.lax.gather_p, jax.lax.slice_p)
 # The CPU's older emitters, which later jaxlibs lack, start faster. The newer ones compile identical
 # kernels only once.
 _SMALL_CPU_PROGRAM_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
@@ -107,21 +108,30 @@ def _is_large_wide_reduction(equation: Any) -> bool:
     return operand.dtype in (np.int64, np.uint64, np.float64) and operand.size >= _LARGE_OPERAND
 
 
+def _is_tiny(jaxpr: Any) -> bool:
+    for equation in jaxpr.eqns:
+        read = () if equation.primitive in _READ_A_PART else equation.invars
+        sizes = (getattr(each.aval, "size", 0) for each in (*read, *equation.outvars))
+        is_large = equation.primitive.name != "jit" and max(sizes, default=0) > _FEW_ELEMENTS
+        inner = jax.extend.core.jaxprs_in_params(equation.params)
+        if is_large or equation.primitive in _LOOPS or not all(map(_is_tiny, inner)):
+            return False
+    return True
+
+
 def compile_function(
     function: Callable[..., Any],
     arguments: Sequence[jax.ShapeDtypeStruct],
     donated: Sequence[int],
-    may_be_quick: bool = False,
+    is_one_op: bool = False,
     given: user_options.Options = (),
-) -> tuple[Any, int]:
-    """The executable, and the launches after which to compile it again, or 0 for never."""
+) -> Any:
+    """The effort follows from the program alone, since an optimizer may round differently."""
     start, on_cpu = time.perf_counter(), client.device().platform == "cpu"
     try:
         lowered, options, jaxpr = lower(function, arguments, donated, client.device())
-        may_be_quick &= not given
-        is_quick, hot_after = effort.first_effort(jaxpr, on_cpu) if may_be_quick else effort.FULL
-        if is_quick:
-            options |= _QUICK_CPU_OPTIONS if on_cpu else _QUICK_OPTIONS
-        return lowered.compile(options | dict(given)).runtime_executable(), hot_after
+        if on_cpu and is_one_op and not given and _is_tiny(jaxpr):
+            options |= _QUICK_CPU_OPTIONS
+        return lowered.compile(options | dict(given)).runtime_executable()
     finally:
         totals.compile_seconds += time.perf_counter() - start

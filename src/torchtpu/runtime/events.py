@@ -38,9 +38,11 @@ class Event:
     within: Location | None
     # Only during a profile.
     origin: Origin | None = None
-    # When it happened, or else when its work was done, and where. The end is None meanwhile.
+    # Whether a healthy job has a few of these at any time, as when it enters a new bucket.
+    settles: bool = False
+    # When it happened and on which thread, or else when and where its work was done.
     start: int = dataclasses.field(default_factory=time.time_ns)
-    end: int | None = None
+    end: int = 0
     thread: int = dataclasses.field(default_factory=threading.get_native_id)
 
     @property
@@ -53,7 +55,7 @@ class Event:
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
-        self.start, self.end, self.thread = time.time_ns(), None, threading.get_native_id()
+        self.start, self.thread = time.time_ns(), threading.get_native_id()
         try:
             yield
         finally:
@@ -65,19 +67,9 @@ listeners: list[Callable[[Event], None]] = []
 _is_printed = functools.cache(environment.logs_compiles)
 
 
-def is_heard() -> bool:
-    return bool(listeners) or _is_printed() or logger.isEnabledFor(logging.DEBUG)
-
-
 def note(kind: Kind, what: str, reason: str) -> None:
-    if is_heard():
-        tell(here(kind, what, reason))
-
-
-def here(kind: Kind, what: str, reason: str, origin: Origin | None = None) -> Event:
-    event = Event(kind, what, reason, *locations.users_and_librarys(), origin)
-    event.end = event.start
-    return event
+    if listeners or _is_printed() or logger.isEnabledFor(logging.DEBUG):
+        tell(Event(kind, what, reason, *locations.users_and_librarys()))
 
 
 def tell(event: Event) -> None:

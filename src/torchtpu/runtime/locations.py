@@ -51,7 +51,7 @@ def is_in_backward() -> bool:
 
 def stack() -> list[Location]:
     """Innermost first. Autograd's thread works for the main one, so that one's frames follow."""
-    tops = [sys._getframe()]
+    tops = [sys._getframe(1)]  # Its own would be in a cycle, and keep its callers' tensors alive.
     if is_in_backward():
         tops.append(sys._current_frames()[threading.main_thread().ident or 0])
     return [

@@ -69,7 +69,7 @@ py::object exchange_precision(py::handle precision) {
 void set_in_optimizer_step(bool is_inside) {
   const bool is_isolated = settings.is_in_job && !settings.is_spmd;
   // What an optimizer keeps on the host cannot be guarded, so it must not step on a bad batch.
-  if (is_inside && !settings.is_spmd && !Capture::current() && find_doubt()) settle();
+  if (is_inside && !settings.is_spmd && !Capture::current() && find_doubt()) settle("an optimizer step begins after a check");
   else if (is_isolated) flush();
   in_optimizer_step = is_inside;
   if (is_isolated) tape.in_isolated_step = is_inside;
@@ -78,7 +78,7 @@ void set_in_optimizer_step(bool is_inside) {
 void end_optimizer_step() {
   tape.in_isolated_step = tape.has_gradients = in_optimizer_step = false;
   ++counters.iteration;
-  if (!settings.is_spmd) flush_and_report();
+  if (!settings.is_spmd) flush_and_report("an optimizer step has ended");
 }
 
 // An optimizer calls no hook when its step raises, but it does close its range for the profiler.
@@ -93,7 +93,7 @@ void set_spmd(bool is_inside) {
   ensure_started();
   {
     const auto leave = c10::make_scope_exit([] { settings.is_spmd = false; });
-    flush_and_report();
+    flush_and_report("a function marked spmd_safe begins or ends");
   }
   settings.is_spmd = is_inside;
   std::lock_guard lock(tape.mutex);
@@ -126,7 +126,7 @@ bool exchange_in_graph(bool is_inside) {
   const bool was_inside = std::exchange(in_graph, is_inside);
   {
     std::lock_guard lock(tape.mutex);
-    tape.cut();
+    tape.cut(was_inside ? nullptr : "a graph follows");
   }
   return was_inside;
 }
@@ -153,7 +153,7 @@ bool exchange_fuses(bool does) {
   std::lock_guard lock(tape.mutex);
   const bool did = tape.fusing_threads.erase(current_thread());
   if (does) tape.fusing_threads.insert(current_thread());
-  else if (settings.mode != Mode::Fused) tape.cut();
+  else if (settings.mode != Mode::Fused) tape.cut("a captured step has ended");
   return did;
 }
 

@@ -36,6 +36,7 @@ void set_hooks(py::handle later) {
   current_hooks.plan_replay = later.attr("plan_replay");
   current_hooks.pad_buffer = later.attr("pad_buffer");
   current_hooks.choose_executable = later.attr("choose_executable");
+  current_hooks.note_cut = later.attr("note_cut");
   current_hooks.upload = later.attr("upload");
   current_hooks.download = later.attr("download");
   current_hooks.begin_download = later.attr("begin_download");

@@ -46,7 +46,7 @@ struct Hooks {
   py::object start, set_eval_frame, new_graph, start_profile, origin_of_op, enter_scope;
   py::object find_operator, describe_parameters, describe_view, is_host_work, make_plan, run_unclaimed;
   py::object plan_replay, pad_buffer;
-  py::object choose_executable, upload, download, begin_download, bytes_on_device, explain;
+  py::object choose_executable, note_cut, upload, download, begin_download, bytes_on_device, explain;
 };
 
 const Hooks& hooks();

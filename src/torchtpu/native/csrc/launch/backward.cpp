@@ -44,7 +44,7 @@ struct Pass {
     std::unique_lock lock(tape.mutex);
     const bool may_have_failed = tape.fuses(current_thread()) || current_doubt();
     lock.unlock();
-    if (may_have_failed) settle();
+    if (may_have_failed) settle("a backward pass has ended");
   }
 
   UndoAction undo;

@@ -6,9 +6,9 @@ namespace torchtpu {
 namespace {
 
 // Python bounds the memory of the programs themselves, and has these forgotten when it drops some.
-constexpr size_t kChoicesPerGeneration = 32768;
+constexpr size_t kSelectionsPerGeneration = 32768;
 
-auto& choices = immortal<Cache<ChoicePtr>>(kChoicesPerGeneration);
+auto& selections = immortal<Cache<SelectionPtr>>(kSelectionsPerGeneration);
 
 }  // namespace
 
@@ -20,27 +20,26 @@ Executable::Executable(py::object executable)
       outputs(field<std::vector<int>>(executable, "outputs")),
       donated(field<std::vector<int>>(executable, "donated")),
       working_bytes(field<size_t>(executable, "working_bytes")),
-      hot_after(field<uint64_t>(executable, "hot_after")),
       words(executable, "words"),
       doubles(executable, "doubles") {}
 
-Choice::Choice(py::handle selection) : baked_(field<decltype(baked_)>(selection, "baked")) {
+Selection::Selection(py::handle selection) : baked_(field<decltype(baked_)>(selection, "baked")) {
   if (py::object pending = selection.attr("pending"); !pending.is_none()) pending_ = hold(std::move(pending));
   else executable_.emplace(selection.attr("executable"));
 }
 
-bool Choice::is_ready() const {
+bool Selection::is_ready() const {
   static const py::handle is_done = py::str("is_done").release();
   return !pending_ || handle(pending_).attr(is_done).ptr() == Py_True;
 }
 
-void Choice::wait() const {
+void Selection::wait() const {
   RECORD_FUNCTION("torchtpu::wait_for_program", c10::ArrayRef<const c10::IValue>{});
   PythonScope scope;
   if (const PyRef pending = pending_) handle(pending).attr("wait")();
 }
 
-Executable* Choice::executable() {
+Executable* Selection::executable() {
   if (pending_) {
     CollectorPause pause;
     const py::object error = handle(pending_).attr("error"), result = handle(pending_).attr("result");
@@ -55,36 +54,31 @@ Executable* Choice::executable() {
   return executable_ ? &*executable_ : nullptr;
 }
 
-bool Choice::has_become_hot() const {
-  return executable_ && executable_->hot_after > 0 && executable_->launches >= executable_->hot_after;
-}
-
-bool Choice::accepts(const Segment& segment) const {
+bool Selection::accepts(const Segment& segment) const {
   if (baked_.empty()) return true;
   const Scalars scalars = segment.scalars();
   return std::ranges::all_of(baked_, [&](const auto& word) { return scalars.words[word.first] == word.second; });
 }
 
-ChoicePtr choose_for(const Segment& segment) {
-  const ChoicePtr* known = choices.find(segment.key);
-  const bool is_hot = known && (*known)->has_become_hot();
-  if (known && !is_hot && !(*known)->has_failed() && (*known)->accepts(segment)) return *known;
+SelectionPtr select_for(const Segment& segment) {
+  const SelectionPtr* known = selections.find(segment.key);
+  if (known && !(*known)->has_failed() && (*known)->accepts(segment)) return *known;
 
   RECORD_FUNCTION("torchtpu::compile", c10::ArrayRef<const c10::IValue>{});
   std::optional<CollectorPause> pause(std::in_place);
   PlanningScope scope;
-  const py::object description = is_hot ? segment.to_python((*known)->executable()->words.changed()) : segment.to_python();
+  const py::object description = segment.to_python();
   pause.reset();
-  const py::object selection = hooks().choose_executable(description);
-  if (selection.attr("executable").is_none() && selection.attr("pending").is_none()) return nullptr;
-  auto choice = std::make_shared<Choice>(selection);
-  if (field<bool>(selection, "is_final")) {
-    choices.make_room();
-    choices.insert(segment.key, choice);
+  const py::object answer = hooks().choose_executable(description);
+  if (answer.attr("executable").is_none() && answer.attr("pending").is_none()) return nullptr;
+  auto selection = std::make_shared<Selection>(answer);
+  if (field<bool>(answer, "is_final")) {
+    selections.make_room();
+    selections.insert(segment.key, selection);
   }
-  return choice;
+  return selection;
 }
 
-void forget_choices() { choices.clear(); }
+void forget_selections() { selections.clear(); }
 
 }  // namespace torchtpu

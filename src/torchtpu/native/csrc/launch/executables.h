@@ -29,9 +29,6 @@ class ScalarOperand {
     if (!upload_) return;
     const size_t nbytes = numbers.size() * sizeof(Number);
     if (!array_ || std::memcmp(last_.data(), numbers.data(), nbytes) != 0) {
-      for (size_t i = 0; i < last_.size(); ++i) {
-        if (last_[i] != numbers[i]) has_changed_.resize(last_.size()), has_changed_[i] = true;
-      }
       std::memcpy(staging_, numbers.data(), nbytes);
       array_ = hold(handle(upload_)());
       last_ = numbers.vec();
@@ -39,16 +36,7 @@ class ScalarOperand {
     arguments.append(handle(array_));
   }
 
-  std::vector<size_t> changed() const {
-    std::vector<size_t> positions;
-    for (size_t i = 0; i < has_changed_.size(); ++i) {
-      if (has_changed_[i]) positions.push_back(i);
-    }
-    return positions;
-  }
-
  private:
-  std::vector<bool> has_changed_;
   Number* staging_ = nullptr;
   PyRef upload_, array_;
   std::vector<Number> last_;
@@ -61,22 +49,20 @@ struct Executable {
   PyRef object, execute, handlers, all_fine;
   std::vector<int> outputs, donated;
   size_t working_bytes;
-  uint64_t hot_after, launches = 0;
   ScalarOperand<uint32_t> words;
   ScalarOperand<double> doubles;
 };
 
 // An executable, or the promise of one.
-class Choice {
+class Selection {
  public:
-  explicit Choice(py::handle selection);
+  explicit Selection(py::handle selection);
 
   bool is_ready() const;
   // Needs only the GIL.
   void wait() const;
   // Once it is ready. Raises the compiler's error, or gives null to run the segment op by op.
   Executable* executable();
-  bool has_become_hot() const;
   // Whether the segment has the words that are baked into the program.
   bool accepts(const Segment& segment) const;
   bool has_failed() const { return has_failed_; }
@@ -87,10 +73,10 @@ class Choice {
   std::optional<Executable> executable_;
   bool has_failed_ = false;
 };
-using ChoicePtr = std::shared_ptr<Choice>;
+using SelectionPtr = std::shared_ptr<Selection>;
 
 // Null when the segment should run op by op for now. Python may launch in the meantime.
-ChoicePtr choose_for(const Segment& segment);
-void forget_choices();
+SelectionPtr select_for(const Segment& segment);
+void forget_selections();
 
 }  // namespace torchtpu

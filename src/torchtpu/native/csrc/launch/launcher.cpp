@@ -19,6 +19,7 @@ constexpr size_t kMostQueued = 1 << 14;
 constexpr int64_t kMostBytesUploadedAhead = 256 << 20;
 // Room is kept for this many times an op's results, since its temporaries are not known yet.
 constexpr int64_t kRoomForUnknownProgram = 4;
+constexpr const char* kHostReads = "the host reads a tensor";
 
 // Orders launches, and guards the state below. Finalizers may launch from within a launch.
 auto& launch_mutex = immortal<std::recursive_mutex>();
@@ -38,14 +39,15 @@ class LaunchLock {
   py::gil_scoped_acquire gil_;
 };
 
-// The choice for each of the tape's queued segments, or null for one whose results nothing reads.
-auto& queue = immortal<std::deque<ChoicePtr>>();
+// The selection for each of the tape's queued segments, or null for one whose results nothing reads.
+auto& queue = immortal<std::deque<SelectionPtr>>();
 // Uploads overtake the queue. Below zero a queued op might run out of memory, and must not do so late.
 int64_t room_for_uploads = 0;
 size_t bytes_ahead = 0;
 
+// Whether the host must wait can depend on timing, so this alone does not end an iteration.
 void note_wait() {
-  ++counters.syncs, ++counters.iteration;
+  ++counters.syncs;
   bytes_ahead = 0;
 }
 
@@ -74,7 +76,7 @@ void execute(const Segment& segment, Executable& executable) {
   note_launch(executable.object, segment.nodes);
   static const py::handle consume = py::str("consume_with_handlers").release();
   py::list results = handle(executable.execute)(arguments).attr(consume)(handle(executable.handlers));
-  ++counters.launches, ++executable.launches;
+  ++counters.launches;
   bytes_ahead += executable.working_bytes;
   const ThreadId thread = segment.nodes.back()->thread;
   for (const Value* input : segment.inputs) note_read(input->buffer, thread);
@@ -119,13 +121,13 @@ void split_due_segment() {
 }
 
 // Takes the tape's first segment off it, or splits it to have its nodes run one by one.
-void launch_first(const Segment& segment, Choice* choice, PyRef error = nullptr) {
+void launch_first(const Segment& segment, Selection* selection, PyRef error = nullptr) {
   const uint64_t version = tape.version();
   const auto nodes = segment.nodes;
   for (size_t i = 0; i < nodes.size() && !error; ++i) error = obstacle_to(*nodes[i]);
   Executable* executable = nullptr;
   try {
-    if (!error) executable = choice->executable();
+    if (!error) executable = selection->executable();
     const auto may_donate = [&](int input) { return std::ranges::count(segment.donatable, input) > 0; };
     // Undoing a failed write can share a buffer that was to be donated.
     if (executable && !std::ranges::all_of(executable->donated, may_donate)) return unqueue();
@@ -150,33 +152,38 @@ void launch_first(const Segment& segment, Choice* choice, PyRef error = nullptr)
 }
 
 void launch_first_in_queue() {
-  const ChoicePtr choice = queue.front();
+  const SelectionPtr selection = queue.front();
   std::unique_lock lock(tape.mutex);
   const Nodes nodes = tape.first_segment();
   lock.unlock();
-  if (choice) launch_first(Segment(nodes, false), choice.get());
+  if (selection) launch_first(Segment(nodes, false), selection.get());
   else pop();
 }
 
-void enqueue(const Segment& segment, ChoicePtr choice) {
+void enqueue(const Segment& segment, SelectionPtr selection) {
   int64_t room = room_to_come();
   for (const Value* value : segment.produced) room -= kRoomForUnknownProgram * static_cast<int64_t>(value->nbytes);
   room_for_uploads = std::min(room, queue.empty() ? kMostBytesUploadedAhead : room_for_uploads);
-  queue.push_back(std::move(choice));
+  queue.push_back(std::move(selection));
   std::lock_guard lock(tape.mutex);
   tape.queue_due_segment();
 }
 
 void wait_for_first_in_queue() {
-  const ChoicePtr choice = queue.front();
+  const SelectionPtr selection = queue.front();
   launch_mutex.unlock();  // A finalizer on the compiler's thread may need it.
   const auto lock_again = c10::make_scope_exit(lock_launches);
-  choice->wait();
+  selection->wait();
 }
 
 // The program is chosen now, even if the segment must wait, so timing never affects the choice.
 // Returns false if the queue must empty first.
 bool take_due_segment(const Nodes& nodes) {
+  if (const char* because = std::exchange(nodes.back()->cut_because, nullptr)) {
+    PythonScope scope;
+    hooks().note_cut(nodes.size(), because);
+    return true;  // Python may have launched them.
+  }
   // A launched program holds its results' memory, so micro-batches must not pile up.
   if (nodes[0]->follows_backward && !queue.empty()) return false;
   if (nodes[0]->follows_backward && bytes_ahead > settings.most_bytes_ahead) {
@@ -189,10 +196,10 @@ bool take_due_segment(const Nodes& nodes) {
   if (segment.has_collectives && !queue.empty()) return false;  // Other ranks' hosts wait for it.
   if (segment.awaits_collectives) read_checks(segment.doubt->links_to_last_collective);
   if (tape.version() != version) return true;
-  ChoicePtr choice;
+  SelectionPtr selection;
   PyRef error;
   try {
-    if (!segment.is_dead()) choice = choose_for(segment);
+    if (!segment.is_dead()) selection = select_for(segment);
   } catch (...) {
     error = current_error();
   }
@@ -201,9 +208,9 @@ bool take_due_segment(const Nodes& nodes) {
   // The ops may well run one by one, but the error is not theirs to hide.
   if (error && nodes.size() > 1 && !segment.has_collectives) add_failure(error, nodes.back()->thread);
   if (error) launch_first(segment, nullptr, error);
-  else if (!choice && !segment.is_dead()) split_due_segment();
-  else if (!queue.empty() || (choice && !choice->is_ready())) enqueue(segment, choice);
-  else if (choice) launch_first(segment, choice.get());
+  else if (!selection && !segment.is_dead()) split_due_segment();
+  else if (!queue.empty() || (selection && !selection->is_ready())) enqueue(segment, selection);
+  else if (selection) launch_first(segment, selection.get());
   else pop();
   return true;
 }
@@ -234,17 +241,17 @@ void launch_due_segments(bool waits_for_programs) {
   finish_downloads();
 }
 
-void launch_everything(bool waits_for_programs = true) {
+void launch_everything(const char* because, bool waits_for_programs = true) {
   {
     std::lock_guard lock(tape.mutex);
-    tape.cut();
+    tape.cut(because);
   }
   launch_due_segments(waits_for_programs);
 }
 
 // Like all of the above, it needs the launch lock held just once, or a wait could not give it up.
 void finish_everything() {
-  launch_everything();
+  launch_everything("the host waits for the device");
   wait_for_launches();
   finish_downloads(SIZE_MAX);
   release_dropped();
@@ -270,18 +277,18 @@ void flush() {
   if (!is_started()) return;
   ensure_started();
   LaunchLock lock;
-  launch_everything();
+  launch_everything("what follows needs them to have been launched");
 }
 
-void flush_and_report() {
+void flush_and_report(const char* because) {
   LaunchLock lock;
-  launch_everything();
+  launch_everything(because);
   raise_unreported();
 }
 
-void settle() {
+void settle(const char* because) {
   LaunchLock lock;
-  launch_everything();
+  launch_everything(because);
   if (const DoubtPtr doubt = find_doubt()) {
     counters.syncs += is_last_launch_unread(doubt->links_to_last_check);  // The device then runs dry.
     read_checks(doubt->links_to_last_check);
@@ -301,7 +308,7 @@ void limit_undos() {
   if (!has_too_many_undos.load(std::memory_order_relaxed) || settings.is_spmd || in_graph || Capture::current()) return;
   has_too_many_undos = false;
   LaunchLock lock;
-  launch_everything();
+  launch_everything("too much is kept in case a check fails");
   ++counters.syncs;
   read_checks(UINT64_MAX, /*reads_failures=*/!settings.is_in_job);
   raise_unreported();
@@ -312,7 +319,7 @@ void synchronize() {
   if (Capture::current()) refuse_in_capture("Waiting for the device", "Synchronize, or time it, outside the captured step.");
   LaunchLock lock;
   finish_everything();
-  note_wait();
+  note_wait(), ++counters.iteration;
   report_and_end_doubt();
 }
 
@@ -329,7 +336,7 @@ void drain() {
 bool is_idle() {
   if (is_started()) ensure_started();
   LaunchLock lock;
-  launch_everything(/*waits_for_programs=*/false);
+  launch_everything("the host asks whether the device is idle", /*waits_for_programs=*/false);
   return queue.empty() && forget_finished() && !has_running_collective() && !has_downloads();
 }
 
@@ -355,8 +362,8 @@ void release_memory() {
 
 PyRef buffer_of(const Value& value) {
   LaunchLock lock;
-  launch_everything();
-  note_wait();
+  launch_everything(kHostReads);
+  note_wait(), ++counters.iteration;
   read_checks();
   finish_downloads(SIZE_MAX);
   report_and_end_doubt();
@@ -369,7 +376,7 @@ bool download_later(const at::Tensor& target, const ValuePtr& value, Fill fill) 
   if (value->failure || !can_make_users_wait(target)) return false;
   ++value->readers, ++counters.iteration;
   add_download(target, value, std::move(fill));
-  launch_everything(/*waits_for_programs=*/false);
+  launch_everything(kHostReads, /*waits_for_programs=*/false);
   return true;
 }
 
@@ -393,7 +400,7 @@ void overwrite_download(const at::Tensor& target) {
 
 void launch_collective(const Value& source, const ValuePtr& result, py::handle collective, bool replaces_source) {
   LaunchLock lock;
-  launch_everything();
+  launch_everything("a collective follows");
   if (source.failure) raise_unreported(), raise_if_failed(source);
   RECORD_FUNCTION("torchtpu::collective", c10::ArrayRef<const c10::IValue>{});
   check_room_for(result->nbytes);
@@ -415,7 +422,7 @@ void launch_collective(const Value& source, const ValuePtr& result, py::handle c
 
 void forget_executables() {
   LaunchLock lock;
-  forget_choices();
+  forget_selections();
   release_dropped();
 }
 

@@ -10,9 +10,9 @@ namespace torchtpu {
 void launch_due();
 // Launches everything recorded so far, and waits only for compiles. The second raises like launch_due().
 void flush();
-void flush_and_report();
+void flush_and_report(const char* because = "an error is to be raised");
 // The same, after waiting for this thread's checks, but for nothing that was launched behind them.
-void settle();
+void settle(const char* because);
 // Waits for the checks of this thread's launches, but for the latest few, and raises if one has failed.
 void await_checks_but(uint64_t latest);
 // Waits for all checks, if that frees much that is kept for undoing.

@@ -96,13 +96,12 @@ py::list Segment::calls_to_python() const {
   return calls;
 }
 
-py::object Segment::to_python(const std::optional<std::vector<size_t>>& changed_words) const {
+py::object Segment::to_python() const {
   using namespace py::literals;
   const auto words = scalars().words;
   return protocol("Segment")("calls"_a = calls_to_python(), "live"_a = std::vector<int>(live.begin(), live.end()),
                              "donatable"_a = std::vector<int>(donatable.begin(), donatable.end()),
-                             "cut_count"_a = tape.cut_count(), "words"_a = std::vector<uint32_t>(words.begin(), words.end()),
-                             "changed_words"_a = changed_words,
+                             "words"_a = std::vector<uint32_t>(words.begin(), words.end()),
                              "is_graph"_a = std::ranges::all_of(nodes, &Node::in_graph), "origin"_a = handle_or_none(nodes[0]->origin));
 }
 

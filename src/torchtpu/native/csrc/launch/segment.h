@@ -15,9 +15,9 @@ struct Segment {
   // Whether the node's verdicts are left out of the program's flag.
   bool skips_checks_of(const Node& node) const;
   Scalars scalars() const;
-  // These need the GIL. For a hot executable, the second is told which of its words have ever changed.
+  // These need the GIL.
   py::list calls_to_python() const;
-  py::object to_python(const std::optional<std::vector<size_t>>& changed_words = {}) const;
+  py::object to_python() const;
 
   c10::ArrayRef<Node*> nodes;
   c10::SmallVector<Value*, 8> inputs, produced;

@@ -13,6 +13,7 @@ constexpr size_t kShortestChain = 160;
 constexpr size_t kLaunchLag = 8;
 constexpr size_t kOutputsOfPiece = 8;
 constexpr size_t kMostStrandedBytes = size_t{128} << 20;
+constexpr const char* kRepeats = "the ops repeat, so they can share a program";
 
 template <class Function>
 void for_each_read(const Node& node, Function function) {
@@ -51,7 +52,7 @@ void Node::connect(const std::shared_ptr<const Plan>& its_plan, c10::ArrayRef<Ce
 
 void Tape::finish_replay() {
   nodes_.back().follows_backward = true;  // Like backward passes, replays must not pile up.
-  end_segment(nodes_.size() - 1);
+  end_segment(nodes_.size() - 1, "a captured step follows");
   cut();
 }
 
@@ -69,7 +70,7 @@ bool Tape::finish_node() {
   const bool runs_alone = !fuses(node.thread) || node.plan->runs_alone || must_round_alike;
   // Cutting after a backward pass frees its activations before the next forward pass runs.
   if (runs_alone || node.follows_backward) {
-    end_segment(nodes_.size() - 1);
+    end_segment(nodes_.size() - 1, runs_alone ? "a graph follows, or an op that must run alone" : "a backward pass has ended");
     window_ = {};
   }
   if (runs_alone) {
@@ -82,8 +83,8 @@ bool Tape::finish_node() {
   for (uint64_t digest : window_) node.context = mix(node.context, digest);
   // The pieces of a long list repeat, but only whole sequences of them gain from fusion.
   if (!in_isolated_step && node.outputs.size() < kOutputsOfPiece) cut_at_repeats();
-  if (nodes_.size() - ended_ >= kLongestSegment) end_segment(nodes_.size());
-  if (stranded_bytes > kMostStrandedBytes) cut();
+  if (nodes_.size() - ended_ >= kLongestSegment) end_segment(nodes_.size(), "a longer segment would take too long to compile");
+  if (stranded_bytes > kMostStrandedBytes) cut("ops that wait keep too much memory alive");
   return has_due_segment();
 }
 
@@ -91,7 +92,9 @@ bool Tape::finish_node() {
 // ready while the backward pass still runs.
 void Tape::cut_at_doubts(bool starts_backward) {
   const DoubtPtr& doubt = nodes_.back().doubt;
-  if (doubted_ > ended_ && (starts_backward || (doubt && doubt != nodes_[doubted_ - 1].doubt))) end_segment(nodes_.size() - 1);
+  if (doubted_ > ended_ && (starts_backward || (doubt && doubt != nodes_[doubted_ - 1].doubt))) {
+    end_segment(nodes_.size() - 1, starts_backward ? "a backward pass begins after a check" : "another thread's checks follow");
+  }
   if (doubt) doubted_ = nodes_.size();
 }
 
@@ -114,21 +117,21 @@ void Tape::cut_at_repeats() {
     anchors_.insert(key, true);
     // Cut the earlier occurrences too, as the next run of this code will.
     for (size_t count = ended_ + 1; count < nodes_.size(); ++count) {
-      if (count - ended_ >= shortest && nodes_[count - 1].context == context) end_segment(count);
+      if (count - ended_ >= shortest && nodes_[count - 1].context == context) end_segment(count, kRepeats);
     }
   }
-  if (nodes_.size() - ended_ >= shortest) end_segment(nodes_.size());
+  if (nodes_.size() - ended_ >= shortest) end_segment(nodes_.size(), kRepeats);
 }
 
-void Tape::end_segment(size_t count) {
+void Tape::end_segment(size_t count, const char* because) {
   if (count == ended_) return;
+  nodes_[count - 1].cut_because = because;
   segment_lengths_.push_back(count - std::exchange(ended_, count));
   if (!first_position_.empty()) first_position_.clear();
 }
 
-void Tape::cut() {
-  if (forced_ < nodes_.size()) ++cut_count_;
-  end_segment(nodes_.size());
+void Tape::cut(const char* because) {
+  end_segment(nodes_.size(), because);
   forced_ = nodes_.size();
   window_ = {};
   stranded_bytes = 0;

@@ -87,6 +87,8 @@ struct Node {
   Scalars scalars;
   uint64_t context = 0;
   bool follows_backward = false, is_replicated = false, in_graph = false;
+  // Why its segment ends here, until that has been told.
+  const char* cut_because = nullptr;
   // Why its collectives could not be launched. Its peers would not follow it in a second attempt.
   PyRef refusal;
   // Of a replay: takes back what the host did for it, if it cannot be launched.
@@ -109,8 +111,8 @@ class Tape {
   void finish_replay();
   // The first op after a backward pass belongs to a new iteration, even while it is planned.
   void count_finished_backward();
-  // Ends the last segment, and makes every segment due.
-  void cut();
+  // Ends the last segment, and makes every segment due. With a reason, that is an event.
+  void cut(const char* because = nullptr);
   // The nodes of the first segment that is not queued, if it is due. They stay until pop().
   Nodes due_segment();
   // Makes each of that segment's nodes a segment of its own.
@@ -138,15 +140,13 @@ class Tape {
 
   // Rises whenever segments are split, queued or popped.
   uint64_t version() const { return version_; }
-  // Rises at each cut() that ends some work: in a loop, at least once an iteration.
-  uint64_t cut_count() const { return cut_count_; }
 
  private:
   static constexpr size_t kWindow = 4;
 
   void cut_at_doubts(bool starts_backward);
   void cut_at_repeats();
-  void end_segment(size_t count);
+  void end_segment(size_t count, const char* because);
   bool has_due_segment() const;
   Nodes nodes_at(size_t first, size_t count);
 
@@ -157,7 +157,7 @@ class Tape {
   // The same count up to the last node that has a doubt.
   size_t doubted_ = 0;
   std::deque<size_t> segment_lengths_, queued_lengths_;
-  std::atomic<uint64_t> version_ = 0, cut_count_ = 0;
+  std::atomic<uint64_t> version_ = 0;
   bool in_backward_ = false, has_uncounted_backward_ = false;
 
   std::array<uint64_t, kWindow> window_{};
