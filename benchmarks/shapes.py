@@ -149,6 +149,44 @@ def fixed_shapes(mode, workload):
     return statistics.median(times[True]) / statistics.median(times[False])
 
 
+def _llama_step(mode, width=64):
+    """A function that trains on one batch of a length, and gives the seconds that it took."""
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=2000, num_hidden_layers=2, **sizes)
+    model = transformers.LlamaForCausalLM(config).to("tpu")
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-5)
+    torch.tpu.set_eager_mode("strict" if mode == "compile" else mode)
+    forward = torch.compile(model) if mode == "compile" else model
+
+    def step(batch):
+        loss = forward(**batch.to("tpu"), labels=batch.input_ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
+    return lambda length: measure.timed(functools.partial(step, _batch(2, length)))[0]
+
+
+def new_length(mode):
+    """The time of a step at a new length within a bucket, over the next at that length."""
+    step, lengths = _llama_step(mode), random.sample(range(35, 63), 28)
+    for length in lengths[:6]:
+        step(length), torch.tpu.wait_for_compiles()
+    new, repeated = zip(*((step(length), step(length)) for length in lengths[6:]), strict=True)
+    return statistics.median(new) / statistics.median(repeated)
+
+
+def steady_length(length):
+    """Time with padding on over off."""
+    steps = {on: functools.partial(_llama_step("strict", 256), int(length)) for on in (True, False)}
+    times = {on: [] for on in steps}
+    for on in [*steps] * 30:
+        with torch.tpu.set_dynamic_shapes(on):
+            times[on].append(steps[on]())
+    return statistics.median(times[True]) / statistics.median(times[False])
+
+
 def first_step():
     seconds, _ = measure.timed(measure.build("strict", "gpt"))
     return {"seconds": seconds, "compiles": torch.tpu.stats().compiles}
@@ -184,16 +222,22 @@ def _rows():
         what = f"Fine-tuning in {mode.title()}: compiles in the second half of {STEPS} steps"
         yield what, f"{second} ({first} in the first)"
     with tempfile.TemporaryDirectory() as cache:
-        for what, lengths, options in (
-            ("LoRA", (41, 50, 37, 60, 45), {"cache": cache}),
-            ("LoRA, restarted with other lengths", (43, 55, 39, 58, 47), {"cache": cache}),
-            ("LoRA with `always`", (41, 50, 37, 60, 45), {"TORCH_TPU_DYNAMIC_SHAPES": "always"}),
+        for what, lengths in (
+            ("LoRA", (41, 50, 37, 60, 45)),
+            ("LoRA, restarted with other lengths", (43, 55, 39, 58, 47)),
         ):
-            counts = run("shapes", "lora", *lengths, **options)
+            counts = run("shapes", "lora", *lengths, cache=cache)
             yield f"{what}: compiles in each of the first five steps", ", ".join(map(str, counts))
     for mode in ("strict", "fused"):
         ratio = statistics.geometric_mean(run("shapes", "fixed_shapes", mode, w) for w in FIXED)
         yield f"Fixed shapes in {mode.title()}: time with padding on over off", f"{ratio:.2f}"
+    for mode, name in (("strict", "in Strict"), ("fused", "in Fused"), ("compile", "compiled")):
+        ratio = run("shapes", "new_length", mode)
+        yield f"Llama, {name}: time at a new length over a repeated one", f"{ratio:.2f}"
+    for lengths in ((128, 384, 512), (129, 257, 513)):
+        ratios = ", ".join(f"{run('shapes', 'steady_length', n):.2f}" for n in lengths)
+        what = f"Llama at the steady lengths {', '.join(map(str, lengths))}"
+        yield f"{what}: time with padding on over off", ratios
     cold, warm = _precompiled()
     ratio = cold["seconds"] / warm["seconds"]
     yield "First step: speed with an imported cache over none", f"{ratio:.1f}"

@@ -4,11 +4,9 @@ import compileall
 import json
 import math
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -16,7 +14,6 @@ import torch
 from benchmarks import figures
 from benchmarks.processes import ROOT, run
 
-FIRST_RELEASE = "28dbd9c"
 JOBS = {
     "sft": "`SFTTrainer` with LoRA",
     "grpo": "`GRPOTrainer`",
@@ -26,6 +23,9 @@ JOBS = {
     "whisper": "Whisper-tiny",
     "minilm": "MiniLM",
     "ddim": "DDIM",
+    "packed_lstm": "Packed LSTM",
+    "gnn": "Graph network",
+    "detr": "DETR",
 }
 _SECONDS_ALLOWED, _SLOW_COMPILE = 900, 0.2
 
@@ -77,24 +77,13 @@ def many_programs():
     return seconds_for_each(1500) / seconds_for_each(500)
 
 
-def _first_release(folder):
-    """The variables that make a process use it. Both versions get bytecode and a built core."""
-    sources = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=sources, check=True)
-    for root in (Path(folder), ROOT):
-        compileall.compile_dir(root / "src", quiet=1)
-        subprocess.run([sys.executable, "-c", "import torchtpu"], cwd=root / "src", check=True)
-    return {"PYTHONPATH": f"{folder}/src"}
-
-
-def _measure(job, first_release):
+def _measure(job):
     def timed(*arguments, **options):
         return run("jobs", job, *arguments, timeout=_SECONDS_ALLOWED, **options)
 
     with tempfile.TemporaryDirectory() as cache:
         runs = {
             "cpu": timed("cpu"),
-            "before": timed("tpu", **first_release),
             "cold": timed("tpu", cache=cache),
             "warm": timed("tpu", cache=cache),
         }
@@ -108,13 +97,11 @@ def _measure(job, first_release):
 
 def _jobs_table(jobs):
     def row(job, runs):
-        programs = (str(runs[name]["compiles"]) for name in ("before", "cold"))
-        order = ("before", "cold", "warm", "cpu")
+        order = ("cold", "warm", "cpu")
         times = (f"{runs[name]['wall']:.1f} ({runs[name]['cpu']:.1f})" for name in order)
-        return [JOBS[job], *programs, *times]
+        return [JOBS[job], str(runs["cold"]["compiles"]), *times]
 
-    before = f", {FIRST_RELEASE}"
-    header = ["", f"Programs{before}", "Programs", f"Cold{before}", "Cold", "Warm", "CPU eager"]
+    header = ["", "Programs", "Cold", "Warm", "CPU eager"]
     return figures.table(header, [row(*item) for item in jobs.items()])
 
 
@@ -123,9 +110,8 @@ def _summary(jobs):
         ratios = (runs[top][field] / runs[bottom][field] for runs in jobs.values())
         return f"{statistics.geometric_mean(ratios):.2f}"
 
-    yield f"Programs, cold, over {FIRST_RELEASE}'s", ratio("cold", "before", "compiles")
     for field, name in (("wall", "Wall"), ("cpu", "CPU")):
-        yield f"{name} time, cold, over {FIRST_RELEASE}'s", ratio("cold", "before", field)
+        yield f"{name} time, cold, over CPU eager's", ratio("cold", "cpu", field)
         yield f"{name} time, warm, over CPU eager's", ratio("warm", "cpu", field)
     for job, runs in jobs.items():
         if restart := runs.get("other lengths"):
@@ -140,9 +126,8 @@ def _summary(jobs):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as folder:
-        first_release = _first_release(folder)
-        jobs = {job: _measure(job, first_release) for job in JOBS}
+    compileall.compile_dir(ROOT / "src", quiet=1)  # As an installed package has bytecode.
+    jobs = {job: _measure(job) for job in JOBS}
     parts = [
         f"Measured at commit {figures.commit()} on {figures.describe_machine()}, "
         "with XLA's CPU client.\n",

@@ -56,7 +56,7 @@ def poisoned():
         mock.patch.multiple(padded_plans, plan=plan, digest=own_digest),
         mock.patch.object(ArgumentLayout, "read", _read_with_poison),
     ):
-        core().forget_unsettled_plans()
+        core().forget_plans(None)
         yield planned
 
 

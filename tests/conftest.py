@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from torchtpu.runtime import offline, tpu_host
-from torchtpu.shapes import places, remembered
+from torchtpu.shapes import places
 
 
 @pytest.fixture(params=["debug", "strict", "fused"])
@@ -45,12 +45,10 @@ def _skip_on_reaching_a_missing_tpu_compiler(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_start(monkeypatch):
-    monkeypatch.setattr(remembered, "keep", lambda *_: None)  # Tests share one disk cache.
+def _fresh_start():
     torch.manual_seed(0)
     torch.tpu.reset_stats()
-    places._places.clear()  # A line of a library would seem to vary, over tests of several sizes.
-    places._usual_sizes.clear()
+    places.forget()  # A line of a library would seem to vary, over tests of several sizes.
     yield
     if torch.tpu.is_initialized():
         torch.tpu.synchronize()  # An error that a test left on the device is that test's.

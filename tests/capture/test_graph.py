@@ -144,6 +144,7 @@ def test_a_training_step_is_one_launch_that_reuses_its_memory(compiled):
 
     step(forward, ours, ids), step(reference, theirs, ids.cpu())
     graph, loss = captured(lambda: step(forward, ours, ids))
+    padded_ids = 2 * 16 * ids.itemsize
     for index in range(4):
         ids.copy_(batch := torch.randint(32, (2, 8)))
         theirs.param_groups[0]["lr"] = 1e-2 / (index + 1)
@@ -156,7 +157,7 @@ def test_a_training_step_is_one_launch_that_reuses_its_memory(compiled):
         assert_same(loss, step(reference, theirs, batch), atol=1e-4, rtol=1e-4)
         if index > 0:
             assert (torch.tpu.stats().launches, torch.tpu.stats().compiles) == (1, 0)
-            assert torch.tpu.memory_stats()["active_bytes.all.peak"] <= before
+            assert torch.tpu.memory_stats()["active_bytes.all.peak"] <= before + padded_ids
     assert_same([*model.parameters()], [*reference.parameters()], atol=1e-4, rtol=1e-3)
 
 

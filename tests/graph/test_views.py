@@ -36,7 +36,7 @@ def test_reads_and_writes_touch_the_views_elements(placed):
     flat = torch.arange(math.prod(shape), dtype=torch.int32)
     buffer = jnp.array(flat.view(shape).numpy().copy())
     expected = flat.as_strided(view.sizes, view.strides, offset)
-    access, starts = views.locate(BufferType(torch.int32, shape), view, offset)
+    access, starts, _ = views.locate(BufferType(torch.int32, shape), view, offset)
     assert len(starts) == access.start_count
 
     read = views.read(access, buffer, starts)

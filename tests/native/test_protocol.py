@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import enum
 import re
 from pathlib import Path
 
@@ -21,7 +22,7 @@ def test_the_stub_has_each_function_of_the_core_with_its_number_of_arguments():
 
 def test_both_sides_have_the_same_enums_and_hooks():
     header, source = ((NATIVE / "csrc" / f"protocol.{end}").read_text() for end in ("h", "cpp"))
-    for kind in (protocol.Mode, protocol.Precision, protocol.Padding, protocol.PlanKind):
+    for kind in (kind for kind in vars(protocol).values() if isinstance(kind, enum.EnumType)):
         assert ", ".join(f'"{name}"' for name in (kind.__name__, *kind.__members__)) + "}" in header
     fields = (*dataclasses.fields(protocol.EarlyHooks), *dataclasses.fields(protocol.Hooks))
     assert re.findall(r"current_hooks\.(\w+) =", source) == [field.name for field in fields]

@@ -109,7 +109,7 @@ def test_what_is_unsupported_gets_a_short_error_with_a_remedy(call, remedy, monk
 
 def test_a_fault_in_padded_planning_is_not_hidden(monkeypatch):
     x = torch.tpu.mark_dynamic(torch.ones(37, 3).to("tpu"), 0)
-    monkeypatch.setattr(padded_plans, "_plan_for", lambda *_: {}["fault"])
+    monkeypatch.setattr(padded_plans, "record_for", lambda *_: {}["fault"])
     with pytest.raises(KeyError, match="fault"):
         x.cosh()
 

@@ -12,7 +12,6 @@ from torch import nn
 from sweeps import tpu
 from sweeps.padded import poisoned
 from tests.helpers import assert_same, bounds, compiles_of, error_of_python, on_both, run_python, to
-from torchtpu.device import startup
 from torchtpu.shapes.buckets import bucket
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -30,8 +29,9 @@ def marked(tensor, dim=1, max=16):
 
 
 def test_buckets_grow_geometrically_in_whole_tiles():
-    lengths = sorted({bucket(size) for size in range(2, 5000)})
-    assert lengths == [16, 32, 64, 128, 256, 512, 1024, 1536, 2048, 3072, 4096, 6144]
+    lengths = sorted({bucket(size) for size in range(2, 1025)})
+    assert lengths == [16, 32, 64, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024]
+    assert all(3 * bucket(size) < 4 * size for size in range(129, 5000))
     assert all(size <= bucket(size) < 2 * size for size in range(9, 5000))
 
 
@@ -308,12 +308,6 @@ def test_a_compiled_graph_writes_its_padded_input():
         assert_same(moved, x - x.mean(1, keepdim=True))
 
 
-def test_the_usual_size_of_a_compiled_graph_ends_up_exact():
-    double = torch.compile(lambda x: x * 2, dynamic=True)
-    results = [double(torch.ones(3, 5).to("tpu")) for _ in range(60)]
-    assert (any(bounds(results[0])), any(bounds(results[-1]))) == (True, False)
-
-
 def test_padded_programs_suit_v6e():
     step = trainer()
 
@@ -325,22 +319,10 @@ def test_padded_programs_suit_v6e():
     assert tpu.refusals_among(tpu.launches_of(work)) == []
 
 
-def test_padding_a_recent_upload_needs_no_download():
-    def refuse(_):
-        raise AssertionError("it was downloaded")
-
+def test_an_upload_is_padded_with_no_program():
     original = torch.randn(3, 7)
-    x = (source := original.clone()).to("tpu")
+    first = (source := original.clone()).to("tpu")
     source.zero_()
-    with startup.replaced_hooks(download=refuse):
-        marked(marked(x), 0, 8)
-    assert (bounds(x), torch.tpu.stats().launches) == ([8, 16], 0)
-    assert_same(x, original)
-
-
-def test_an_old_upload_is_still_padded_with_no_program():
-    original = torch.randn(3, 7)
-    first, *_ = (original.to("tpu") for _ in range(300))
     assert_same(marked(first), original)
     assert (bounds(first), torch.tpu.stats().launches) == ([0, 16], 0)
 

@@ -1,4 +1,4 @@
-"""When padding starts and stops, and how far it goes."""
+"""When padding starts, and how far it goes."""
 
 import json
 
@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.helpers import assert_same, bounds, compiles_of, run_python
-from torchtpu.device import startup
+from torchtpu.runtime import notices
+from torchtpu.shapes import places
 
 FINE_TUNING = """
     import peft, torch, transformers, torchtpu
@@ -36,8 +37,8 @@ def fine_tune(cache, *lengths, **variables):
     return json.loads(run_python(code, TORCH_TPU_CACHE_DIR=cache, **variables))
 
 
-def test_fine_tuning_compiles_two_sets_and_its_restart_none(tmp_path):
-    assert fine_tune(tmp_path, 43, 50, 37, 60, 45)[2:] == [0, 0, 0]
+def test_fine_tuning_compiles_one_set_and_its_restart_none(tmp_path):
+    assert fine_tune(tmp_path, 43, 50, 64, 33, 48)[1:] == [0, 0, 0, 0]
     assert fine_tune(tmp_path, 44, 55, 35) == [0, 0, 0]
 
 
@@ -124,71 +125,61 @@ def test_a_symbols_bound_leaves_a_fixed_size_of_the_same_value_alone():
     assert [bounds(result) for result in results] == [[0, 2048], [2048, 0], []]
 
 
-def test_a_new_mark_has_only_the_ops_on_that_tensor_planned():
-    weight = nn.Parameter(torch.ones(6, 6).to("tpu"))
-    optimizer, planned = torch.optim.Adam([weight], foreach=False), []
-
-    def step(length):
-        x = torch.tpu.mark_dynamic(torch.ones(length, 6).to("tpu"), 0, max=64)
-        (x @ weight).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    def make_plan(request):
-        planned.append(request.op.overloadpacket.__name__)
-        return plain(request)
-
-    step(20), step(30)
-    plain = startup.hooks().make_plan
-    with startup.replaced_hooks(make_plan=make_plan):
-        step(40)
-    assert sorted(planned) == ["mm", "mm", "sum"]
-
-
 def is_padded(size):
     result = torch.ones(size, 5).to("tpu").tanh()
     result.cpu()
     return any(bounds(result))
 
 
-def test_one_of_a_few_sizes_goes_back_to_exact_when_it_is_the_usual_one():
-    assert [is_padded(size) for size in (10, 24, 24)] == [False, True, True]
-    assert [is_padded(24) for _ in range(60)][-1] is False
-    assert is_padded(7)
+def test_a_dimension_that_has_varied_never_goes_back():
+    assert [is_padded(size) for size in (10, 24, 10, *[24] * 60)] == [False, *[True] * 62]
 
 
-FEW_SIZES = """
-    import torch, torchtpu
-    nn, sizes, steps_with_new_programs = torch.nn, {sizes}, []
-    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.LayerNorm(8), nn.Linear(8, 4))
-    expected = model(torch.ones(1, 8)).sum().item()
-    model.to("tpu")
-    for step in range(110 * len(sizes)):
-        torch.tpu.reset_stats()
-        loss = model(torch.ones(sizes[step % len(sizes)], 8).to("tpu")).sum(1).mean()
-        loss.backward()
-        assert abs(loss.item() - expected) < 1e-4
-        if torch.tpu.stats().compiles + torch.tpu.stats().disk_hits:
-            steps_with_new_programs.append(step)
-    print(steps_with_new_programs[-1] // len(sizes))
-"""
+def test_a_last_smaller_batch_leaves_the_full_ones_without_waste():
+    def bound(size):
+        (result := torch.ones(size, 5).to("tpu").tanh()).cpu()
+        return bounds(result)
+
+    assert [bound(size) for size in (*[100] * 20, 7, 100, 90)][-4:] == [
+        [],
+        [16, 0],
+        *[[100, 0]] * 2,
+    ]
 
 
-@pytest.mark.parametrize("sizes", [(20, 23, 27), (20, 21)])
-def test_usual_sizes_become_exact_for_the_whole_model_at_once(sizes, tmp_path):
-    code = FEW_SIZES.format(sizes=sizes)
-    last_round, after_a_restart = (
-        int(run_python(code, TORCH_TPU_CACHE_DIR=tmp_path)) for _ in range(2)
-    )
-    assert last_round == 50
-    assert after_a_restart <= 1
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.bool])
+def test_ids_and_masks_are_padded_from_the_first_step(dtype):
+    for batch, length, bound in ((3, 21, [0, 32]), (1, 130, [160]), (3, 384, [0, 384])):
+        places.forget()
+        ids = torch.ones(batch, length, dtype=dtype).to("tpu")
+        assert bounds(ids * 0.5) == bound
+        assert bounds(torch.ones(length, 7, device="tpu")) == [bound[-1], 0]
 
 
-def test_a_size_that_is_usual_elsewhere_is_still_padded_where_sizes_vary():
-    assert [is_padded(size) for size in (10, *[24] * 60)][-1] is False
-    for size in (10, 24):
-        (result := torch.ones(size, 7).to("tpu").cosh()).cpu()
-    assert bounds(result) == [32, 0]
+def test_other_inputs_and_a_models_own_integers_start_exact():
+    class Windows(nn.Module):
+        def forward(self, x):
+            return x + self.distances
+
+    model = Windows()
+    model.register_buffer("distances", torch.ones(99, 99, dtype=torch.int64))
+    given = torch.ones(99, 99), torch.ones(99, dtype=torch.int64), torch.ones(2, 99, 99).bool()
+    assert [bounds(model.to("tpu")(x.to("tpu")) * 0.5) for x in given] == [[], [], []]
+
+
+def test_one_more_id_for_the_targets_does_not_raise_the_bucket():
+    ids = torch.ones(40, 129, dtype=torch.int64).to("tpu")
+    assert bounds(ids[:, :-1] * 0.5) == bounds(ids[:, 1:] * 0.5) == [0, 128]
+
+
+@pytest.mark.parametrize(("lengths", "count"), [([70], 1), ([128], 0), ([70, 71], 0)])
+def test_a_steady_length_that_wastes_much_is_told_once(lengths, count, monkeypatch, recwarn):
+    monkeypatch.setattr(notices, "_given", set())
+    for length in lengths * 120:
+        (torch.ones(2, length, dtype=torch.int64).to("tpu") * 0.5).cpu()
+    told = [str(each.message) for each in recwarn if "set_dynamic_shapes" in str(each.message)]
+    assert len(told) == count
+    assert all("70" in each and "128" in each for each in told)
 
 
 def test_a_first_step_that_differs_from_all_later_ones_starts_no_padding():
@@ -197,10 +188,6 @@ def test_a_first_step_that_differs_from_all_later_ones_starts_no_padding():
         result = x.sinh()
         assert not any(bounds(result))
         result.cpu()
-
-
-def test_one_of_many_sizes_stays_padded():
-    assert [is_padded(size) for size in (11, 25, 26, 27, 29, *[25] * 60)][1:] == [True] * 64
 
 
 def test_a_loop_over_layers_keeps_its_widths_exact_while_the_length_varies():
@@ -224,10 +211,35 @@ def test_a_length_that_comes_again_is_padded_in_the_backward_pass_too():
     assert [compiles_of(step, n) for n in (40, 50, 45, 60, 55, 37, 50, 45)][2:] == [0] * 6
 
 
+RESUMED = """
+    import hashlib, pathlib, torch, torchtpu, transformers
+    sizes = dict(vocab_size=90, hidden_size=24, intermediate_size=40, num_attention_heads=2)
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=1, **sizes))
+    model.to("tpu")
+    optimizer, path, first = torch.optim.AdamW(model.parameters()), pathlib.Path("{path}"), {first}
+    if first:
+        model.load_state_dict(torch.load(path)[0]), optimizer.load_state_dict(torch.load(path)[1])
+    for step, length in [*enumerate((43, 20, 64, 50, 27))][first:]:
+        torch.manual_seed(step)
+        ids = torch.randint(90, (3, length)).to("tpu")
+        model(ids, labels=ids).loss.backward()
+        optimizer.step(), optimizer.zero_grad()
+        if step == 1:
+            torch.save([model.state_dict(), optimizer.state_dict()], path)
+    weights = torch.cat([weight.detach().cpu().flatten() for weight in model.parameters()])
+    print(hashlib.sha256(weights.numpy()).hexdigest())
+"""
+
+
+def test_cold_warm_and_resumed_runs_give_the_same_bits(tmp_path):
+    codes = (RESUMED.format(path=tmp_path / "saved.pt", first=first) for first in (0, 0, 2))
+    assert len({run_python(code, TORCH_TPU_CACHE_DIR=tmp_path / "cache") for code in codes}) == 1
+
+
 RESTART = """
     import torch, torchtpu
     from torchtpu.native import core
-    torch.use_deterministic_algorithms({deterministic})
     for size in {sizes}:
         result = torch.ones(size, 5).to("tpu").tanh()
         print(int(any(core().buffer_type(result).bounds)), end="")
@@ -235,16 +247,9 @@ RESTART = """
 """
 
 
-def test_what_a_restart_recalls(tmp_path):
-    def run(*sizes, deterministic=False):
-        code = RESTART.format(sizes=sizes, deterministic=deterministic)
-        return run_python(code, TORCH_TPU_CACHE_DIR=tmp_path)
-
-    assert run(20, 21) == "01"
-    assert run(20, 21) == "01"  # As the first time, so that it finds the same programs.
-    assert run(22, 23, deterministic=True) == "01"
-    assert run(*[24] * 52) == "1" * 50 + "00"
-    assert run(24, 25) == "01"
+def test_nothing_that_a_run_learns_reaches_the_next(tmp_path):
+    for sizes in ((20, 21), (22, 23)):
+        assert run_python(RESTART.format(sizes=sizes), TORCH_TPU_CACHE_DIR=tmp_path) == "01"
 
 
 def test_a_closure_pads_and_the_step_around_it_does_not():
@@ -261,3 +266,14 @@ def test_a_closure_pads_and_the_step_around_it_does_not():
     optimizer.step(closure=lambda: closure(22))
     assert seen == [[], [32, 0], [32, 0]]
     assert not any(bounds(state["square_avg"]) for state in optimizer.state.values())
+
+
+def test_a_gradient_does_not_take_a_width_for_the_rows_of_a_batch():
+    table = torch.ones(100, 60).to("tpu").requires_grad_()
+
+    def step(length):
+        x = torch.ones(3, length, dtype=torch.long).to("tpu")[..., None] * table[:length]
+        (grad,) = torch.autograd.grad(x.sum(), table)
+        assert (bounds(grad), grad.sum().item()) == ([], 3 * 60 * length)
+
+    assert [compiles_of(step, length) for length in (20, 29, 18, 23)][2:] == [0, 0]

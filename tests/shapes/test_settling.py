@@ -90,6 +90,20 @@ def test_offsets_are_checked_against_the_true_length():
         F.embedding_bag(index, torch.ones(2, 2).to("tpu"), torch.tensor([0, 6]).to("tpu")).cpu()
 
 
+def test_a_loss_that_is_made_in_each_step():
+    class Matched(nn.Module):
+        def forward(self, boxes, chosen, targets):
+            return (boxes[chosen.cpu()] - torch.cat(targets)).abs()
+
+    def batch_of(n):
+        return torch.randn(40, 4), torch.randperm(40)[:n], torch.randn(n, 4).tensor_split(3)
+
+    def run(layer, boxes, chosen, targets):
+        return Matched()(layer(boxes), chosen, targets)
+
+    assert_settles(nn.Linear(4, 4), run, batch_of)
+
+
 def test_graph_network():
     def run(linear, x, edges, counts):
         (source, target), nodes = edges, len(x)

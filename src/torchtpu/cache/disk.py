@@ -107,15 +107,6 @@ def _can_store() -> bool:
     return bool(files.size_limit()) and not is_second_hand
 
 
-def load_notes() -> bytes | None:
-    """One entry that is not a program. It is exported, evicted and outdated along with them."""
-    return files.read(toolchain_prefix() + files.NOTES)
-
-
-def store_notes(notes: bytes) -> None:
-    files.write(toolchain_prefix() + files.NOTES, notes)
-
-
 def load_plan(key: int) -> bytes | None:
     return files.read(_name(key), files.PLAN)
 

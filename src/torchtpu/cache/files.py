@@ -18,8 +18,6 @@ PROGRAM, PLAN = ".program", ".plan"
 # What comes before the suffix. Any other file in our folders is the user's.
 NAME = "[0-9a-f]{48}"
 _PARTIAL = ".partial"
-# How the name of the entry ends that holds what was learned about changing shapes.
-NOTES = "0" * 32
 _DEFAULT_MEGABYTES = 2048
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 # Scanning the folder is slow, so it waits until this share of the limit has been written.
@@ -140,7 +138,7 @@ def entries() -> list[Entry]:
 
 
 def count_programs(paths: Iterable[Path]) -> int:
-    return sum(path.suffix == PROGRAM and not path.stem.endswith(NOTES) for path in paths)
+    return sum(path.suffix == PROGRAM for path in paths)
 
 
 def trim(nbytes: int) -> None:

@@ -13,7 +13,7 @@ import torch
 Compiled = Callable[[], list[float] | None]
 
 
-class Tracked(float):
+class Followed(float):
     """A float that knows the variable which holds it in a `HostProgram`."""
 
     program: "HostProgram"
@@ -28,7 +28,7 @@ class Tracked(float):
 
 
 def plain(value: Any) -> Any:
-    if isinstance(value, Tracked):
+    if isinstance(value, Followed):
         return float.__float__(value)
     return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
@@ -36,7 +36,7 @@ def plain(value: Any) -> Any:
 def pin(values: Sequence[Any]) -> None:
     """Code that keeps no track has used these, so they must come again."""
     for value in values:
-        if type(value) is Tracked:
+        if type(value) is Followed:
             value.program.require_equal(value.variable, plain(value))
         elif type(value) in (list, tuple):
             pin(value)
@@ -44,13 +44,13 @@ def pin(values: Sequence[Any]) -> None:
 
 def pin_unless_followed(operands: Sequence[Any]) -> None:
     """Of an operator. Only Python's own numbers and tensors leave it to a tracked one."""
-    is_followed = (type(x) in (Tracked, float, int, bool) or torch.is_tensor(x) for x in operands)
+    is_followed = (type(x) in (Followed, float, int, bool) or torch.is_tensor(x) for x in operands)
     if len(operands) != 2 or not all(is_followed):
-        pin([x for x in operands if type(x) is Tracked])
+        pin([x for x in operands if type(x) is Followed])
 
 
 def _method(function: Callable[..., Any], is_reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Tracked, *others: Any) -> Any:
+    def method(self: Followed, *others: Any) -> Any:
         if not all(isinstance(other, int | float) for other in others):
             return NotImplemented
         return self.program.work_out(
@@ -61,12 +61,12 @@ def _method(function: Callable[..., Any], is_reflected: bool = False) -> Callabl
 
 
 for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"):
-    setattr(Tracked, f"__{_name}__", _method(getattr(operator, _name)))
-    setattr(Tracked, f"__r{_name}__", _method(getattr(operator, _name), is_reflected=True))
+    setattr(Followed, f"__{_name}__", _method(getattr(operator, _name)))
+    setattr(Followed, f"__r{_name}__", _method(getattr(operator, _name), is_reflected=True))
 for _name in ("neg", "pos", "abs", "eq", "ne", "lt", "le", "gt", "ge"):
-    setattr(Tracked, f"__{_name}__", _method(getattr(operator, _name)))
+    setattr(Followed, f"__{_name}__", _method(getattr(operator, _name)))
 for _function in (bool, int, round, math.floor, math.ceil, math.trunc):
-    setattr(Tracked, f"__{_function.__name__}__", _method(_function))
+    setattr(Followed, f"__{_function.__name__}__", _method(_function))
 
 
 class HostProgram:
@@ -77,7 +77,7 @@ class HostProgram:
         self._is_open = True
         # Every parameter repeats the same arithmetic on an equal step count.
         self._arithmetic: dict[str, Any] = {}
-        self._reads: dict[float, Tracked] = {}
+        self._reads: dict[float, Followed] = {}
         self._tensors_read: set[tuple[str, int]] = set()
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,7 @@ class HostProgram:
             self._arithmetic[key] = self.call(function, *numbers)
         return self._arithmetic[key]
 
-    def note_read(self, value: float, tensor: torch.Tensor) -> Tracked:
+    def note_read(self, value: float, tensor: torch.Tensor) -> Followed:
         state = self._text(tensor), 0 if tensor.is_inference() else tensor._version
         if value not in self._reads:
             self._reads[value] = self.note(value, torch.Tensor.item, tensor)
@@ -108,7 +108,7 @@ class HostProgram:
         variable = f"v{len(self._lines)}"
         self._lines.append(f"{variable} = {call}")
         if isinstance(result, float):
-            result = Tracked(result)
+            result = Followed(result)
             result.program, result.variable = self, variable
         elif torch.is_tensor(result):
             self._tensors[id(result)] = variable, result
@@ -122,7 +122,7 @@ class HostProgram:
         if self._is_open and variable != (text := self._text(other)):
             self._lines.append(f"if {variable} != {text}: return None")
 
-    def compile(self, results: Sequence[Tracked]) -> Compiled:
+    def compile(self, results: Sequence[Followed]) -> Compiled:
         """The function gives None where the Python would have gone another way."""
         lines = [*self._lines, f"return {self._text(list(results))}"]
         self._is_open = False
@@ -131,7 +131,7 @@ class HostProgram:
         return compiled
 
     def _text(self, value: Any) -> str:
-        if isinstance(value, Tracked) and value.program is self:
+        if isinstance(value, Followed) and value.program is self:
             return value.variable
         if id(value) in self._tensors:
             return self._tensors[id(value)][0]

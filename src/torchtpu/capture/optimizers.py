@@ -13,7 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from torchtpu.capture.host_program import Compiled, HostProgram, Tracked, plain
+from torchtpu.capture.host_program import Compiled, Followed, HostProgram, plain
 from torchtpu.capture.state import State
 from torchtpu.native import core
 from torchtpu.ops.kit.trees import leaves, tensors_in
@@ -49,7 +49,7 @@ def _is_host_scalar(value: object) -> bool:
 class _DeviceCall(NamedTuple):
     # The capture's numbers that came from it.
     sites: range
-    tracked: Sequence[Tracked]
+    tracked: Sequence[Followed]
     constants: Sequence[float]
 
 
@@ -61,7 +61,7 @@ class Stepped(NamedTuple):
     counters: range
 
 
-class HostWork:
+class HostArithmetic:
     """What the host does in each replay."""
 
     def __init__(self, tracker: "Tracker", sites: Sequence[int], program: Compiled) -> None:
@@ -116,7 +116,7 @@ class Tracker(TorchFunctionMode):
         # For each of those, what puts the host's state back as it was before its step.
         self.undos: list[Callable[[], None]] = []
         self.obstacle: str | None = None
-        # As `HostWork.settings` would have given them before the step.
+        # As `HostArithmetic.settings` would have given them before the step.
         self.first_settings: list[Any] = []
         self._program = HostProgram()
         self._calls: list[_DeviceCall] = []
@@ -132,9 +132,9 @@ class Tracker(TorchFunctionMode):
         for optimizer in self._expected:
             self._expect_settings(optimizer)
 
-    def finish(self, numbers: Sequence[float]) -> HostWork:
+    def finish(self, numbers: Sequence[float]) -> HostArithmetic:
         """Finds which of the capture's numbers came from the host's program."""
-        found: dict[int, Tracked] = {}
+        found: dict[int, Followed] = {}
         for call in self._calls:
             by_value = collections.defaultdict(list)
             for tracked in call.tracked:
@@ -148,7 +148,7 @@ class Tracker(TorchFunctionMode):
                     self._program.require_equal(first.variable, value)
                 else:
                     found |= dict.fromkeys(sites, first)
-        return HostWork(self, list(found), self._program.compile(list(found.values())))
+        return HostArithmetic(self, list(found), self._program.compile(list(found.values())))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -162,7 +162,7 @@ class Tracker(TorchFunctionMode):
         if not (tensors := tensors_in([given, result])):
             return result
         if not all(tensor.is_cpu for tensor in tensors):
-            tracked = [x for x in given if isinstance(x, Tracked)]
+            tracked = [x for x in given if isinstance(x, Followed)]
             tracked += [self._program.call(float, x) for x in given if _is_host_scalar(x)]
             constants = [x for x in given if type(x) in (int, float)]
             sites = range(first, core().captured_so_far()[1])

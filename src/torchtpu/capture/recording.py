@@ -1,11 +1,10 @@
 """One run of a step's Python, kept so that later calls can do without it."""
 
-import contextlib
 import gc
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from torchtpu.capture.optimizers import Tracker
 from torchtpu.capture.signals import Signals
 from torchtpu.capture.state import State, Unseen, is_same
 from torchtpu.native import core
+from torchtpu.runtime import collector
 
 Numbers = list[tuple[int, float]]
 # What takes back a change on the host, with how many of the step's checks came before that change.
@@ -52,7 +52,8 @@ class Recording:
                 arguments.rejoin()
                 core().exchange_fuses(True)
 
-        with signals.held(), _without_new_cycles():
+        # A tensor that only waits for the collector would be one more output of the program.
+        with signals.held(), collector.paused():
             fused = core().exchange_fuses(False)
             try:
                 core().begin_capture(seeks_padding, escape)
@@ -265,15 +266,3 @@ def _are_done_with_autograd(tensors: list[torch.Tensor]) -> bool:
 
 def _has_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.equal(*(tensor.cpu().flatten().view(torch.uint8) for tensor in (first, second)))
-
-
-@contextlib.contextmanager
-def _without_new_cycles() -> Iterator[None]:
-    """A tensor that only waits for the collector would be one more output of the program."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -82,8 +82,7 @@ class _Kind:
             return False
         for tensor, first, dims in zip(tensors, self._first_shapes, self._varying, strict=True):
             dims.update(dim for dim, size in enumerate(tensor.shape) if size != first[dim])
-            if policy.setting() is policy.Setting.ALWAYS:
-                dims.update(policy.input_axes(tensor.dtype, tensor.dim()))
+            dims.update(policy.input_axes(tensor.dtype, tensor.dim()))
             bounds = {dim: bucket(tensor.size(dim), dim == 0 and tensor.dim() > 1) for dim in dims}
             repadding.repad(tensor, bounds, keeps_padding=True)
             for dim, bound in repadding.bounds_by_dim(tensor).items():

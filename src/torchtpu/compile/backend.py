@@ -77,12 +77,11 @@ def _compile_formulas(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> A
 
 def _compile_aten_graph(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Any:
     # These import JAX, which CPU graphs never need.
-    from torchtpu.compile import collectives, dynamic
+    from torchtpu.compile import collectives
     from torchtpu.compile.partition import partition
 
     collectives.inline(graph)
-    exact = partition(graph).forward
-    forward = dynamic.PaddedGraph(graph, exact) if dynamic.can_pad(graph) else exact
+    forward = partition(graph).forward
 
     def run(inputs: list[Any]) -> Any:
         arguments = inputs.copy()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 from torch import fx
+from torch._ops import HigherOrderOperator
 from torch._prims import rng_prims
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
 
@@ -191,6 +192,10 @@ def _run_for_shard(start: int, end: int, op: Graph, *args: Any, **kwargs: Any) -
     result = op(*args, **kwargs)
     effects.draws = draws + end // context.OFFSET_PER_DRAW
     return result
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, HigherOrderOperator) or target in WITH_RANDOM_STATE.values()
 
 
 TRACED: dict[Any, Graph] = {

@@ -1,116 +1,233 @@
-"""Runs a graph with symbolic sizes on padded buffers, so that one program serves a bucket.
+"""Plans a region with symbolic sizes as one step on padded buffers, which serves a bucket.
 
-Its ops are recorded one by one, as in eager code, and are launched together.
+Each op is planned as in eager code, and all write one formula. Views come from Dynamo's own sizes
+and strides, so a tensor that is viewed first gets the layout that Dynamo assumed.
 """
 
-import collections
-import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch._ops import OpOverload
 
-from torchtpu.compile import scopes
+from torchtpu.compile import composites, numbers, scopes, strides
+from torchtpu.compile.joining import CannotJoin, Joiner, Passed, Storage, Value
 from torchtpu.graph.interpreter import is_view
-from torchtpu.native import core
-from torchtpu.native.protocol import Shape
-from torchtpu.ops.kit.trees import tensors_in
-from torchtpu.runtime import origins
-from torchtpu.runtime.lru import Lru
-from torchtpu.shapes import policy, symbols
-from torchtpu.shapes.symbols import Sizes, Statement, SymbolicShape, Symbols
-
-# Sizes that make up most calls get a program of their own, with no padding and no per-op work.
-_CALLS_OF_USUAL_SIZES = 50
-_MOST_SIZES_COUNTED = 4096
-
-
-def can_pad(module: fx.GraphModule) -> bool:
-    nodes = module.graph.nodes
-    if any(isinstance(node.target, HigherOrderOperator) for node in nodes):
-        return False
-    sizes = (size for node in nodes for tensor in _tensors_of(node) for size in tensor.shape)
-    return policy.setting() is policy.Setting.ALWAYS or any(map(symbols.is_symbolic, sizes))
+from torchtpu.graph.rules import join_arguments, rule_for
+from torchtpu.graph.signature import Signature
+from torchtpu.graph.views import Geometry
+from torchtpu.native.protocol import BufferType, Pad, PlanRequest, Record, TensorNumber
+from torchtpu.ops.kit.padding import padding_rule_for
+from torchtpu.ops.kit.table import Unsupported, aten
+from torchtpu.ops.kit.trees import leaves, map_leaves, tensors_in
+from torchtpu.shapes import padded_plans, repadding
+from torchtpu.shapes.calls import TrackedCall
+from torchtpu.shapes.formulas import pinned, value_of
+from torchtpu.shapes.places import is_parameter
+from torchtpu.shapes.symbols import Symbols, UnknownSymbol, is_symbolic
 
 
-def _tensors_of(*nodes: fx.Node) -> list[torch.Tensor]:
-    values = [node.meta.get("val") for node in nodes]
-    return [tensor for tensor in tensors_in(values) if tensor.device.type == "tpu"]
+def symbolic_sizes(*nodes: fx.Node) -> list[Any]:
+    tensors = tensors_in([*map(_traced, nodes)])
+    return [n for t in tensors if t.device.type == "tpu" for n in t.shape if is_symbolic(n)]
 
 
-class PaddedGraph:
-    def __init__(self, module: fx.GraphModule, exact: Callable[..., Any]) -> None:
-        inputs = [node.meta.get("val") for node in module.graph.find_nodes(op="placeholder")]
-        self._symbols = Symbols(inputs, _tensors_of(*module.graph.nodes))
-        self._op_by_op, self._shapes_of_ops = self._stating_bounds(module)
-        self._exact = exact
-        sizes = (n for tensor in _tensors_of(*module.graph.nodes) for n in tensor.shape)
-        self._has_sizes_from_values = bool(free_unbacked_symbols([*sizes]))
-        self._calls: collections.Counter[Shape] = collections.Counter()
-        self._evaluated: Lru[tuple[Shape, Shape], tuple[Sizes, list[Statement]]] = Lru(1024)
+def plan(module: fx.GraphModule, signature: Signature, request: PlanRequest) -> Record | Pad:
+    try:
+        return _Planner(module, signature, request).plan()
+    except UnknownSymbol as error:
+        raise CannotJoin(f"{error} is not among its inputs' sizes") from None
 
-    def _stating_bounds(self, module: fx.GraphModule) -> tuple[Callable[..., Any], list[Any]]:
-        """The graph with a first input, which has a statement for each entry of the list."""
-        graph = copy.deepcopy(module.graph)
-        with graph.inserting_before():
-            statements = graph.placeholder("statements")
-        numbers: dict[tuple[SymbolicShape, ...], int] = {}
-        latest, latest_scopes = None, tuple[str, ...]()
-        for node in list(graph.nodes):
-            is_op = node.op == "call_function" and node.target is not operator.getitem
-            if not (is_op and _tensors_of(node)) or _is_view(node):
+
+def _traced(node: fx.Node) -> Any:
+    return node.meta.get("val")
+
+
+def _lie_alike(first: Geometry, second: Geometry) -> bool:
+    steps = zip(first.sizes, first.strides, second.strides, strict=True)
+    return all(size < 2 or one == other for size, one, other in steps)
+
+
+class _Planner:
+    def __init__(self, module: fx.GraphModule, signature: Signature, request: PlanRequest) -> None:
+        self._graph, self._signature, self._call = module.graph, signature, TrackedCall(request)
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._traced = [*map(_traced, self._placeholders)]
+        on_device, _, tensors, _ = request.arguments
+        integers = iter(self._call.arguments(signature, ["numbers"])[-1])
+        on_host = (Passed(n, t) for n, t in enumerate(t for t in tensors_in(tensors) if t.is_cpu))
+        # The call's first tensor is no input.
+        numbered = (TensorNumber(number) for number in range(1, len(signature.tensors)))
+        self._inputs = [
+            next(integers if t is None else on_host if t.is_cpu else numbered) for t in tensors
+        ]
+        sizes = [
+            self._call.views[x.tensor].sizes
+            if isinstance(x, TensorNumber)
+            else x
+            if t is None
+            else ()
+            for x, t in zip(self._inputs, tensors, strict=True)
+        ]
+        padded = [{} if t is None or t.is_cpu else repadding.bounds_by_dim(t) for t in tensors]
+        self._symbols = Symbols(self._traced, sizes, padded)
+        self._joiner = Joiner(on_device, request.precision, self._symbols.canonical)
+        self._storages: dict[int, Storage] = {}
+        self._values: dict[fx.Node, Any] = {}
+
+    def plan(self) -> Record | Pad:
+        if bounds := self._missing_bounds():
+            return padded_plans.padding_to(bounds, self._call)
+        inputs: dict[int, BufferType] = {}
+        for node, given in zip(self._placeholders, self._inputs, strict=True):
+            if isinstance(given, TensorNumber):
+                self._state_bounds(node)
+                self._values[node] = self._input(given.tensor, _traced(node), inputs)
+            elif is_symbolic(traced := _traced(node)) and self._symbols.value(traced) == given:
+                self._values[node] = self._symbols.value(traced)
+            else:
+                self._values[node] = pinned(given)
+        for node in self._graph.nodes:
+            if node.op == "call_function":
+                self._state_bounds(node)
+                self._values[node] = self._evaluate(node)
+            elif node.op == "get_attr":
+                raise Unsupported("it has control flow")
+        return self._finish(inputs, self._graph.output_node().args[0])
+
+    def _missing_bounds(self) -> dict[int, Sequence[int]]:
+        """For the inputs that are exact along a symbolic size."""
+        missing: dict[int, Sequence[int]] = {}
+        for given, traced in zip(self._inputs, self._traced, strict=True):
+            if not (isinstance(given, TensorNumber) and torch.is_tensor(traced)):
                 continue
-            if scopes.of(node) != latest_scopes:
-                with graph.inserting_before(node):
-                    graph.call_function(origins.set_in_graph, latest_scopes := scopes.of(node))
-            shapes = map(self._symbols.shape_of, _tensors_of(node, *node.all_input_nodes))
-            number = numbers.setdefault((*dict.fromkeys(filter(None, shapes)),), len(numbers))
-            if number != latest:
-                with graph.inserting_before(node):
-                    statement = graph.call_function(
-                        operator.getitem, (statements, latest := number)
-                    )
-                    graph.call_function(symbols.state, (statement,))
-        return fx.GraphModule(module, graph).forward, list(numbers)
+            _, access, alias, tensor = self._signature.tensors[given.tensor]
+            if access.is_blank or is_parameter(tensor):
+                continue
+            old = [*(access.bounds or [0] * len(access.buffer.shape))]
+            new = [*missing.get(alias, old)]
+            for dim, axis in repadding.axes_by_dim(tensor, access.buffer).items():
+                new[axis] = new[axis] or self._symbols.bound(traced.shape[dim])
+            missing |= {alias: new} if new != old else {}
+        return missing
 
-    def __call__(self, *inputs: Any) -> Any:
-        values = self._symbols.values(inputs)
-        if policy.setting() is policy.Setting.OFF or self._are_usual(values):
-            return self._exact(*inputs)
-        key = values, self._symbols.bounds(inputs, values)
-        sizes, statements = self._evaluated.get(key) or self._evaluated.put(
-            key, self._evaluate(*key)
+    def _input(self, number: int, traced: Any, inputs: dict[int, BufferType]) -> Value:
+        request, alias = self._call.views[number], self._signature.tensors[number].alias
+        if request.is_conj or request.is_neg or request.dtype != request.buffer.dtype:
+            raise CannotJoin("an input is no plain view of its buffer")
+        if alias == number:
+            pairs = zip(request.buffer.shape, request.buffer.bounds or [0] * 64, strict=False)
+            shape = (*(self._symbols.canonical(n) if bound else int(n) for n, bound in pairs),)
+            inputs[number] = request.buffer._replace(shape=shape)
+            self._storages[number] = Storage(
+                inputs[number], None if request.is_blank else -1 - number
+            )
+        view = Geometry(request.dtype, request.sizes, request.strides)
+        # An offset of 0 is a condition, so that starts within a weight are constants.
+        return self._with_traced_sizes(
+            Value(self._storages[alias], view, request.offset or 0), traced
         )
-        self._symbols.pad(inputs, sizes)
-        was_inside = core().exchange_in_graph(True)
-        try:
-            results = self._op_by_op(statements, *inputs)
-        finally:
-            core().exchange_in_graph(was_inside)
-            symbols.state()
-            origins.set_in_graph()
-        core().launch_due()
-        return results
 
-    def _evaluate(self, values: Shape, bounds: Shape) -> tuple[Sizes, list[Statement]]:
-        sizes = self._symbols.evaluate(values, bounds)
-        return sizes, [sizes.statement(shapes) for shapes in self._shapes_of_ops]
+    def _geometry(self, traced: torch.Tensor) -> Geometry:
+        if traced.is_conj() or traced.is_neg():
+            raise CannotJoin("it has a conjugate view")
+        numbers = map_leaves(self._symbols.value, (tuple(traced.shape), traced.stride()))
+        return Geometry(traced.dtype, *numbers)
 
-    def _are_usual(self, values: Shape) -> bool:
-        if policy.setting() is policy.Setting.ALWAYS or self._has_sizes_from_values:
-            return False
-        if len(self._calls) > _MOST_SIZES_COUNTED:
-            self._calls.clear()
-        self._calls[values] += 1
-        count = self._calls[values]
-        return count > _CALLS_OF_USUAL_SIZES and 2 * count > self._calls.total()
+    def _blank(self, traced: torch.Tensor) -> Value:
+        view = self._geometry(traced)
+        order = [d for d in strides.order_of(traced) if view.sizes[d] > 1]
+        return Value.blank(view if view.is_dense else Geometry.dense(view.dtype, view.sizes, order))
 
+    def _with_traced_sizes(self, value: Any, traced: Any) -> Any:
+        """The same numbers, but plain where they are static, and alike in all layers."""
+        if not isinstance(value, Value) or not torch.is_tensor(traced):
+            return value
+        view = self._geometry(traced)
+        if (value.view.dtype, value.view.sizes) != (view.dtype, view.sizes):
+            raise CannotJoin("a tensor is not what Dynamo assumed")
+        kept = view if _lie_alike(view, value.view) else view._replace(strides=value.view.strides)
+        return Value(value.storage, kept, value.offset)
 
-def _is_view(node: fx.Node) -> bool:
-    """A reshape may have to copy."""
-    op = node.target
-    return isinstance(op, OpOverload) and is_view(op) and op is not torch.ops.aten.reshape.default
+    def _as_traced(self, value: Value, traced: torch.Tensor) -> Value:
+        """With the strides that Dynamo assumed."""
+        if _lie_alike(view := self._geometry(traced), value.view):
+            return value
+        is_input = value.storage in self._storages.values()
+        writes = self._graph.find_nodes(op="call_function", target=aten.copy_.default)
+        if not view.is_dense or (is_input and writes):
+            raise CannotJoin("a tensor does not have the strides that Dynamo assumed")
+        return composites.copy(self._joiner, Value.blank(view), value)
+
+    def _state_bounds(self, node: fx.Node) -> None:
+        sizes = symbolic_sizes(*node.all_input_nodes, node)
+        self._joiner.scopes = scopes.of(node)
+        self._joiner.bounds = {
+            value_of(self._symbols.value(n)): self._symbols.bound(n) for n in sizes
+        }
+
+    def _evaluate(self, node: fx.Node) -> Any:
+        op, traced = node.target, _traced(node)
+        given: Any = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        args, kwargs = given
+        if op is operator.getitem:
+            return args[0][args[1]]
+        if op is numbers.unwrap:
+            is_wrapped = isinstance(args[0], Passed)
+            return Passed(args[0].position, args[0].example.item()) if is_wrapped else args[0]
+        if isinstance(traced, torch.SymInt | int):
+            return self._symbols.value(traced)
+        if op is strides.in_order:
+            return self._as_traced(args[0], traced)
+        if isinstance(traced, torch.SymFloat | torch.SymBool):
+            raise CannotJoin("it computes a number that is no integer")
+        if not isinstance(op, OpOverload):
+            raise Unsupported("it has control flow, or repeats random numbers")
+        if is_view(op):
+            return map_leaves(lambda each: self._view(node, args[0], each), traced)
+        return self._apply(op, join_arguments(op, args, kwargs), traced)
+
+    def _view(self, node: fx.Node, base: Any, traced: torch.Tensor) -> Value:
+        base_traced = _traced(node.all_input_nodes[0])
+        if not isinstance(base, Value) or traced.dtype != base.view.dtype:
+            raise CannotJoin("it views a tensor as another type, or one on the host")
+        base = self._as_traced(base, base_traced)
+        shift = self._symbols.value(traced.storage_offset() - base_traced.storage_offset())
+        return Value(base.storage, self._geometry(traced), base.offset + shift)
+
+    def _apply(self, op: OpOverload, arguments: Sequence[Any], traced: Any) -> Any:
+        if op is aten.copy_.default:
+            return composites.copy(self._joiner, *arguments[:2])
+        if composite := composites.COMPOSITES.get(op.overloadpacket.__name__):
+            names = (argument.name for argument in op._schema.arguments)
+            result = self._blank(traced)
+            composite(self._joiner, result, dict(zip(names, arguments, strict=True)))
+            return result
+        rule = rule_for(op)
+        if self._joiner.bounds and not padding_rule_for(rule.op):
+            if not rule.lowering:
+                raise CannotJoin(f"PyTorch composes {op.name()} of other ops")
+            raise Unsupported(f"{op.name()} has no rule for padding")
+        results = self._joiner.call(op, arguments)
+        results = [*map(self._with_traced_sizes, results, leaves(traced))]
+        return results if isinstance(traced, list | tuple) else next(iter(results), None)
+
+    def _finish(self, inputs: dict[int, BufferType], nodes: Any) -> Record:
+        outputs = {n: each for n, each in self._storages.items() if each.slot not in (None, -1 - n)}
+        created: list[Geometry] = []
+        for node in nodes:
+            self._state_bounds(node)
+            value = self._values[node]
+            is_taken = value.storage in (*self._storages.values(), *outputs.values())
+            if is_taken or value.storage.slot is None:
+                value = composites.copy(self._joiner, self._blank(node.meta["val"]), value)
+            if 0 not in value.view.sizes:
+                outputs[len(self._signature.tensors) + len(created)] = value.storage
+            created.append(value.view)
+        first = len(self._signature.tensors)
+        returns = [[TensorNumber(first + position) for position in range(len(created))]]
+        packing = self._signature.packing(None)
+        record = self._joiner.record(inputs, outputs, packing, created=created, returns=returns)
+        return padded_plans.with_formula(record, self._call.notes)

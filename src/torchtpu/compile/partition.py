@@ -15,12 +15,14 @@ from torch import fx
 from torch._ops import OpOverload
 
 from torchtpu.compile import control_flow, numbers, strides
+from torchtpu.compile.dynamic import symbolic_sizes
 from torchtpu.compile.region import caller_of
 from torchtpu.graph.interpreter import composite_kernel, is_view, stepwise_rule
 from torchtpu.graph.rules import join_arguments, rule_for
 from torchtpu.ops.kit import table
 from torchtpu.ops.kit.table import aten
 from torchtpu.ops.kit.trees import tensors_in
+from torchtpu.shapes.symbols import is_symbolic
 
 # These address a storage, and within a region each tensor has a storage of its own.
 _NEED_REAL_STORAGE = (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter)
@@ -185,11 +187,18 @@ class _Partitioner:
             is_graph = node.op == "get_attr" and isinstance(
                 getattr(self._module, str(node.target)), fx.GraphModule
             )
-            return inner.copy(node) if is_graph else take(self._outer(node))
+            if is_graph:
+                return inner.copy(node)
+            (placeholder := take(self._outer(node))).meta["val"] = _value(node)
+            return placeholder
 
         inner = _Copier(fetch)
         for node in self._open:
             inner.copy(node)
+        symbols = {s for n in symbolic_sizes(*inner.copies) for s in n.node.expr.free_symbols}
+        for node in self._module.graph.find_nodes(op="placeholder"):
+            if is_symbolic(_value(node)) and _value(node).node.expr in symbols:
+                inner(node)  # A backward pass may see a size only within products.
         needed = {source for node in self._remaining for source in _sources(node)}
         # Other ranks may need a collective whose result this one drops.
         outputs = [n for n in self._open if n in needed or str(n.target) == _COLLECTIVE]

@@ -8,7 +8,7 @@ from torchtpu.device import autocast, capturing, modes, packing, recurrent, seco
 from torchtpu.native import core, own_ops
 from torchtpu.native.protocol import EarlyHooks
 from torchtpu.profiling import kineto, tracer
-from torchtpu.runtime import environment, origins, platform
+from torchtpu.runtime import collector, environment, origins, platform
 
 _NAME = "tpu"
 
@@ -53,7 +53,8 @@ def register() -> None:
 
 def _start() -> None:
     platform.platform()
-    from torchtpu.device import startup  # Imports JAX, which takes a while.
+    with collector.paused():  # Importing JAX would have it go through all of a job's objects.
+        from torchtpu.device import startup
 
     startup.start()
     tracer.note_device_start()

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torchtpu.device import ending
 from torchtpu.graph import captured, signature, views
 from torchtpu.graph.rules import rule_for
 from torchtpu.native import core
-from torchtpu.native.protocol import Buffer, Hooks
+from torchtpu.native.protocol import Hooks
 from torchtpu.ops.kit import table
 from torchtpu.planning import fallback, known_values, planner
 from torchtpu.programs import calls, optimizer_steps, tiers
@@ -51,23 +51,19 @@ def _find_operator(name: str, overload: str) -> OpOverload:
     return op
 
 
-def _upload(data: memoryview, dtype: torch.dtype, shape: Sequence[int]) -> Buffer:
-    policy.note_upload(dtype, shape)
-    return transfers.upload(data, dtype, shape)
-
-
 _hooks = Hooks(
     find_operator=_find_operator,
     describe_parameters=signature.describe_parameters,
     describe_view=views.describe,
-    is_host_work=known_values.applies,
+    may_compute_known=known_values.applies,
     make_plan=calls.noting(planner.make_plan),
     run_unclaimed=fallback.run_unclaimed,
     plan_replay=captured.plan,
-    pad_buffer=lambda whole, bounds: repadding.repad(whole, dict(enumerate(bounds))),
+    pad_buffer=repadding.pad_buffer,
+    note_ids=policy.note_ids,
     choose_executable=tiers.choose_executable,
     note_cut=lambda count, why: events.note(events.Kind.CUT, f"after {count} ops", why),
-    upload=_upload,
+    upload=transfers.upload,
     download=transfers.download,
     begin_download=transfers.begin_download,
     bytes_on_device=client.bytes_on_device,

@@ -14,6 +14,8 @@ from torchtpu.shapes.buckets import bucket
 
 # The room stays as it was while the largest part fills this share, to reuse its programs.
 _LEAST_FILLED = 1 / 4
+# Sizes up to the first, and multiples of the second, are more likely a batch's or a layer's.
+_USUAL_BATCH, _USUAL_WIDTH = 16, 128
 
 
 def checksum(rank: int, sent: Sequence[int], received: Sequence[int]) -> int:
@@ -41,9 +43,10 @@ def announce(sent: Sequence[int], received: Sequence[int], room: int) -> None:
     """The code that follows has these sizes, which are new in each step."""
     if len({*sent, *received}) == 1:
         return
-    for size in (*sent, *received):
-        policy.announce(size, room)
-    policy.announce(sum(received), bucket(sum(received)))
+    bounds = dict.fromkeys((*sent, *received), room) | {sum(received): bucket(sum(received))}
+    policy.announce(
+        {n: bound for n, bound in bounds.items() if n > _USUAL_BATCH and n % _USUAL_WIDTH}
+    )
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

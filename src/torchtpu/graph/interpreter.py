@@ -110,7 +110,7 @@ class Interpreter(TorchDispatchMode):
         if _same_view(stored.base, tensor):
             stored.array = array
             return
-        (access, starts), buffer = _locate(stored, tensor)
+        (access, starts, _), buffer = _locate(stored, tensor)
         buffer = views.write(access, buffer, starts, array)
         whole = views.locate(access.written_type, Geometry.of(stored.base), 0)
         stored.array = views.read(whole.access, buffer, whole.starts)
@@ -364,8 +364,8 @@ def _locate(stored: _Stored, tensor: torch.Tensor) -> tuple[views.Located, Array
         buffer = views.in_memory_order(base, stored.array)
     else:
         buffer_type = BufferType(base.dtype, (base.span,))
-        access, starts = views.locate(buffer_type, base, 0)
-        buffer = views.write(access, None, starts, stored.array)
+        whole = views.locate(buffer_type, base, 0)
+        buffer = views.write(whole.access, None, whole.starts, stored.array)
     flags = {"is_conj": tensor.is_conj(), "is_neg": tensor.is_neg()}
     offset = int(tensor.storage_offset())
     return views.locate(buffer_type, Geometry.of(tensor), offset, **flags), buffer

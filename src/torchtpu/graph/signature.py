@@ -71,7 +71,7 @@ class Signature:
         self._views = iter(views)
         self._operand_leaves = set(operand_leaves)
         self._leaf_count = itertools.count()
-        self.arguments = [self._stand_in(value) for value in given]
+        self.arguments = [self._example_of(value) for value in given]
 
     @functools.cached_property
     def inferred(self) -> Any:
@@ -97,18 +97,18 @@ class Signature:
         self._given = ()
         self.tensors = [tensor._replace(tensor=tensor.meta) for tensor in self.tensors]
 
-    def _stand_in(self, value: Any) -> Any:
+    def _example_of(self, value: Any) -> Any:
         if not isinstance(value, list):
-            return self._stand_in_for_leaf(value, next(self._leaf_count) in self._operand_leaves)
+            return self._example_of_leaf(value, next(self._leaf_count) in self._operand_leaves)
         are_operands = [next(self._leaf_count) in self._operand_leaves for _ in value]
         # A list of equal floats has one operand.
         is_uniform = any(are_operands) and len(value) > 1 and _are_one_float(value)
         self.description.append((len(value), is_uniform))
         if is_uniform:
-            return [self._stand_in_for_leaf(value[0], True)] * len(value)
-        return list(map(self._stand_in_for_leaf, value, are_operands))
+            return [self._example_of_leaf(value[0], True)] * len(value)
+        return list(map(self._example_of_leaf, value, are_operands))
 
-    def _stand_in_for_leaf(self, leaf: Any, is_operand: bool) -> Any:
+    def _example_of_leaf(self, leaf: Any, is_operand: bool) -> Any:
         if isinstance(leaf, torch.Tensor) and leaf.device.type == "tpu":
             access, alias = next(self._views)
             meta = access.view.meta()

@@ -153,12 +153,12 @@ class _Tracer:
             interpreter.bind(tensor.meta, read[-1])
         for position, (number, array) in enumerate(zip(signature.numbers, remaining, strict=False)):
             read.append(array)
-            stand_in: object = number
+            example: object = number
             if isinstance(number, HostNumber):
-                stand_in = interpreter.bind(number.meta, cast(array, jax_dtype(number.meta.dtype)))
+                example = interpreter.bind(number.meta, cast(array, jax_dtype(number.meta.dtype)))
             else:
                 number.array = array
-            interpreter.operands[id(stand_in)] = number_checks.HostOperand(
+            interpreter.operands[id(example)] = number_checks.HostOperand(
                 position, array, number.example
             )
 

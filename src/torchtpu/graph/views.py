@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -150,6 +150,8 @@ class Access:
 class Located(NamedTuple):
     access: Access
     starts: Shape
+    # What the core asked, if it did.
+    request: Any = None
 
 
 def locate(buffer: BufferType, view: Geometry, offset: int, **flags: Any) -> Located:
@@ -163,12 +165,11 @@ def locate(buffer: BufferType, view: Geometry, offset: int, **flags: Any) -> Loc
         )
     shape = retyped_shape(buffer, view.dtype)
     runs = _runs(view)
-    for frame in (shape, _frame_from_strides(math.prod(shape), runs)):
-        starts = [int(start) for start in np.unravel_index(offset, frame)] if frame else []
+    for frame in _frames(shape, runs):
         box = _fit(frame, runs)
         if box is None:
             continue
-        placed = list(zip(box, starts, strict=True))
+        placed = list(zip(box, _digits(offset, frame), strict=True))
         if all(start + axis.span <= axis.length for axis, start in placed):
             moving = tuple(start for axis, start in placed if axis.span < axis.length)
             if _is_huge(box):
@@ -187,7 +188,7 @@ def describe(request: ViewRequest) -> Located:
         is_whole, bounds = view.is_dense and view.span == length, ()
         buffer = view.buffer_type if is_whole else BufferType(view.dtype, (length,))
     flags = {"is_blank": request.is_blank, "is_conj": request.is_conj, "is_neg": request.is_neg}
-    return locate(buffer, view, request.offset, bounds=bounds, **flags)
+    return locate(buffer, view, request.offset, bounds=bounds, **flags)._replace(request=request)
 
 
 def _is_huge(box: Sequence[Axis]) -> bool:
@@ -210,9 +211,25 @@ def _runs(view: Geometry) -> list[tuple[int, int]]:
     return runs
 
 
-def _frame_from_strides(length: int, runs: Sequence[tuple[int, int]]) -> Shape:
-    places = [*itertools.accumulate((s for _, s in reversed(runs)), math.gcd, initial=length), 1]
-    return tuple(outer // inner for outer, inner in itertools.pairwise(places) if outer > inner)
+def _frames(shape: Shape, runs: Sequence[tuple[int, int]]) -> Iterator[Shape]:
+    """The buffer's own shape, and then one that follows the view's strides."""
+    yield shape
+    strides = (stride for _, stride in reversed(runs))
+    places = [*itertools.accumulate(strides, _gcd, initial=math.prod(shape)), 1]
+    yield tuple(outer // inner for outer, inner in itertools.pairwise(places) if outer > inner)
+
+
+# These two use only operators, which a formula can follow.
+def _gcd(a: int, b: int) -> int:
+    return _gcd(b, rest) if (rest := a % b) else b
+
+
+def _digits(number: int, bases: Shape) -> list[int]:
+    digits: list[int] = []
+    for base in reversed(bases):
+        number, digit = divmod(number, base)
+        digits.insert(0, digit)
+    return digits
 
 
 def _fit(frame: Shape, runs: Sequence[tuple[int, int]]) -> tuple[Axis, ...] | None:

@@ -153,16 +153,17 @@ class Core(Protocol):
 
     # Padding
     def set_padding(self, most: protocol.Padding, /) -> None: ...
-    def state_bounds(self, digest: int, /) -> None:
-        """This thread's plans are kept under the digest, until it is set back to 0."""
+    def set_lengths(self, bounds: dict[int, int], /) -> None:
+        """For `Operation.LENGTH`. The host works out no call with a size whose bound is above 0."""
+    def bound_in_forward(self, size: int, /) -> tuple[int, bool]:
+        """What a forward pass has last padded this size to, or 0, and if it had it exact too."""
     def iteration(self) -> int:
         """Rises at each host read, backward pass and optimizer step."""
-    def forget_unsettled_plans(self) -> None:
-        """Has ops planned again, except those that a steady loop keeps using as they are."""
-    def forget_host_work(self) -> None:
-        """Has `is_host_work` asked again, since its answers depend on the marks."""
+    def forget_plans(self, sizes: Sequence[int] | None, /) -> None:
+        """Those that left one of these sizes exact, or for None, all that could start padding."""
     def buffer_type(self, tensor: torch.Tensor, /) -> protocol.BufferType: ...
-    def is_upload(self, tensor: torch.Tensor, /) -> bool: ...
+    def is_upload(self, tensor: torch.Tensor, /) -> bool:
+        """Whether it came from the host, and is small enough to be padded there."""
     def pad_on_host(
         self, tensor: torch.Tensor, bounds: Sequence[int], stays_known: bool, /
     ) -> bool:

@@ -47,7 +47,26 @@ class PlanKind(enum.Enum):
     REDIRECT = enum.auto()
     SPLIT = enum.auto()
     RESIZE = enum.auto()
-    RETRY = enum.auto()
+    PAD = enum.auto()
+
+
+class Operation(enum.Enum):
+    """The first six give a number. The rest are conditions."""
+
+    CONSTANT = 0
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+    MULTIPLY = enum.auto()
+    DIVIDE = enum.auto()
+    MODULO = enum.auto()
+    EQUAL = enum.auto()
+    UNEQUAL = enum.auto()
+    LESS = enum.auto()
+    AT_MOST = enum.auto()
+    # `set_lengths` gave the first number the second as its bound.
+    LENGTH = enum.auto()
+    # `bound_in_forward` gives the second number for the first.
+    FORWARD = enum.auto()
 
 
 # Views
@@ -109,10 +128,12 @@ class View(Protocol):
 class PlanRequest(NamedTuple):
     op: OpOverload
     arguments: Sequence[Any]
-    # For each device tensor, its view's `access`, and the first tensor with the same storage.
+    # For each device tensor, its `View`, and the first tensor with the same storage.
     views: Sequence[tuple[Any, int]]
     # Which of the flattened arguments are numbers that are passed at run time.
     operand_leaves: Sequence[int]
+    # The integers among the others, by position. Enums count as integers.
+    integers: Mapping[int, int]
     precision: Precision
     check_finite: bool
     padding: Padding
@@ -147,6 +168,20 @@ class Number(NamedTuple):
     may_be_non_finite: bool = True
 
 
+class Formula(NamedTuple):
+    """Makes a plan serve all calls that differ only in their integers, and meet its conditions.
+
+    The core starts a list with the request's `integers`, and then each tensor's offset, sizes,
+    strides, buffer's shape and `is_upload`. Each instruction adds one number to that list.
+    """
+
+    # An operation's value, then the positions of two numbers, or a constant and 0.
+    code: Sequence[tuple[int, int, int]]
+    # The positions of the plan's `words`, of each created tensor's sizes and strides, and of the
+    # shapes of its `output_types`.
+    results: Sequence[int]
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
     """Allocate the results, and append a node to the tape."""
@@ -164,11 +199,12 @@ class Record:
     numbers: Sequence[Number]
     # Gets the numbers whenever they change, and raises if the op refuses them.
     check_numbers: Callable[[Sequence[float]], None] | None
-    # The true sizes of padded dimensions, which are operands.
-    sizes: Sequence[int] = ()
+    # The true sizes of padded dimensions. With a formula, the starts of views come before them.
+    words: Sequence[int] = ()
+    formula: Formula | None = None
     is_padded: bool = False
-    # It holds for this iteration only.
-    is_provisional: bool = False
+    # The sizes that it could have padded, and did not.
+    left_exact: Sequence[int] = ()
     # Why a padded argument is cut to its exact shape, and so compiled for each size.
     exact_because: str | None = None
 
@@ -199,13 +235,16 @@ class Resize:
     targets: Mapping[int, Strided]
 
 
-class Retry:
-    """Look the call up again, since the planner has padded an argument. It is never cached."""
+@dataclasses.dataclass(frozen=True)
+class Pad:
+    """Give these tensors' buffers new bounds, and look the call up again."""
 
-    kind: ClassVar = PlanKind.RETRY
+    kind: ClassVar = PlanKind.PAD
+    bounds: Sequence[tuple[int, Shape]]
+    formula: Formula
 
 
-Plan = Record | Redirect | Split | Resize | Retry
+Plan = Record | Redirect | Split | Resize | Pad
 
 
 # Profiles. Times are nanoseconds since the epoch.
@@ -491,14 +530,17 @@ class Hooks:
     # For each argument, None if its numbers are in the cache key, else those that still are.
     describe_parameters: Callable[[OpOverload], Sequence[Sequence[float] | None]]
     describe_view: Callable[[ViewRequest], View]
-    # For a call whose tensors are all known. It may look at shapes and dtypes, not at operands.
-    is_host_work: Callable[[OpOverload, Sequence[Any]], bool]
+    # For a call whose tensors are all known. It may look at dtypes, and at sizes once they are
+    # rounded up to powers of two, but not at operands.
+    may_compute_known: Callable[[OpOverload, Sequence[Any]], bool]
     make_plan: Callable[[PlanRequest], Plan]
     # For an op that the recorder has not claimed.
     run_unclaimed: Kernel
     plan_replay: Callable[[Captured], Record]
-    # Gives these bounds to a buffer, of which the tensor is the whole.
+    # Gives these bounds to the tensor's buffer.
     pad_buffer: Callable[[Tensor, Sequence[int]], None]
+    # Gets the shape of each small matrix of int64, int32 or bool that is uploaded.
+    note_ids: Callable[[int, int], None]
     choose_executable: Callable[[Segment], Selection]
     # Gets the length of a segment of fused ops, and why it ends there.
     note_cut: Callable[[int, str], None]

@@ -89,7 +89,9 @@ def arange(start: float, end: float, step: float, dtype: DType = None) -> Array:
 def _pad_arange(form: Form, start: Any, end: Any, step: Any, **_: Any) -> None:
     if not all(isinstance(number, int | float) for number in (start, end, step)):
         raise Unsupported("its bounds are not real numbers")
-    form.sizes["n"], form.results = math.ceil((end - start) / step), ["n"]
+    is_whole = all(isinstance(number, int) for number in (start, end, step))
+    form.sizes["n"] = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
+    form.results = ["n"]
     form.replaced["end"] = lambda _: start
 
 

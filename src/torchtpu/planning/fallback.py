@@ -92,13 +92,13 @@ def error_on_host(op: OpOverload, given: Sequence[Any], unless: Exception) -> Ex
     if is_large or _TRUSTS_ITS_CALLER.search(op.name()):
         return None
 
-    def stand_in(leaf: Any) -> Any:
+    def example(leaf: Any) -> Any:
         if isinstance(leaf, torch.Tensor) and leaf.device.type == "tpu":
             return torch.zeros_like(leaf, device="cpu")
         return _on_host(leaf)
 
     try:
-        _call_on_host(op, op, map_leaves(stand_in, list(given)), lambda: 0)
+        _call_on_host(op, op, map_leaves(example, list(given)), lambda: 0)
     except Exception as error:
         has_no_kernel = isinstance(error, NotImplementedError) and not table.has_kernel(op, "CPU")
         if not has_no_kernel and not isinstance(unless, type(error)):

@@ -17,7 +17,6 @@ from torchtpu.graph.rules import rule_for
 from torchtpu.native import core
 from torchtpu.ops.kit.trees import leaves, map_leaves, tensors_in
 from torchtpu.planning import validation
-from torchtpu.shapes import policy
 
 # The core has the same limit, and looks at the results too. Here it prevents wasted work.
 _MOST_ELEMENTS = 4096
@@ -89,10 +88,7 @@ def applies(op: OpOverload, given: Sequence[Any]) -> bool:
         elements = FAMILIES[family](*map_leaves(_rounded_up, rule.arguments(given)))
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
         return False  # A bad call, which the planner will report.
-    # A mark's bound may span sizes on both sides of the limit, and must still compile once.
-    sizes = [size for tensor in tensors_in(given) for size in tensor.shape]
-    is_marked = any(map(policy.marked_bound, [elements] if family == "arange" else sizes))
-    return elements <= _MOST_ELEMENTS and not is_marked
+    return bool(elements <= _MOST_ELEMENTS)
 
 
 def _rounded_up(leaf: Any) -> Any:

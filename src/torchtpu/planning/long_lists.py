@@ -78,7 +78,7 @@ def _pieces(rule: Rule, request: PlanRequest) -> Pieces:
         return _cut(range(len(elements)))
     kinds = collections.defaultdict(list)
     for index, element in enumerate(elements):
-        kinds[*(access.digest for access, _ in element)].append(index)
+        kinds[*(located.access.digest for located, _ in element)].append(index)
     pieces = [piece for indices in kinds.values() for piece in _cut(indices)]
     leftovers = [index for piece in pieces if len(piece) < _PIECE for index in piece]
     return [piece for piece in pieces if len(piece) == _PIECE] + _cut(leftovers)

@@ -20,13 +20,15 @@ from torchtpu.graph.interpreter import (
 from torchtpu.graph.rules import Rule, rule_for, split_arguments
 from torchtpu.graph.signature import Signature
 from torchtpu.graph.views import Geometry
-from torchtpu.native.protocol import Plan, PlanRequest, Record, Redirect, Resize
-from torchtpu.ops.kit.table import GRAPHS, Unsupported
+from torchtpu.native.protocol import Padding, Plan, PlanRequest, Precision, Record, Redirect, Resize
+from torchtpu.ops.kit.padding import padding_rule_for
+from torchtpu.ops.kit.table import GRAPHS, PLANNERS, Unsupported
 from torchtpu.ops.kit.trees import tensors_in
 from torchtpu.planning import complex128, expanded, fallback, long_lists, validation
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.notices import warn_once
 from torchtpu.shapes import padded_plans
+from torchtpu.shapes.places import Place
 
 
 def make_plan(request: PlanRequest) -> Plan:
@@ -49,9 +51,10 @@ def make_plan(request: PlanRequest) -> Plan:
     if not (rule.lowering or rule.decomposition):
         return _on_host("it has no lowering")
 
+    accesses = [(located.access, alias) for located, alias in request.views]
     with _as_runtime_errors(op):
         try:
-            signature = Signature(rule, given, request.views, request.operand_leaves)
+            signature = Signature(rule, given, accesses, request.operand_leaves)
             return _traced_plan(signature, request)
         except Exception as error:
             if own := fallback.error_on_host(op, given, unless=error):
@@ -77,21 +80,33 @@ def _as_runtime_errors(op: OpOverload) -> Iterator[None]:
 
 def _traced_plan(signature: Signature, request: PlanRequest) -> Plan:
     rule, op = signature.rule, request.op
-    exact_because = None
+    place, exact_because = None, None
+    if request.padding is Padding.SEEK and padding_rule_for(rule.op):
+        place = Place(op, tuple(tensor.meta.dim() for tensor in signature.tensors))
+
+    def finished(plan: Plan, **changes: Any) -> Plan:
+        changes["left_exact"] = [*place.left_exact] if place else []
+        return dataclasses.replace(plan, **changes) if isinstance(plan, Record) else plan
+
+    outs = tensors_in([signature.arguments[position] for position in rule.targets if rule.is_out])
+    if outs and (resize := _resize(signature, outs, tensors_in(signature.inferred))).targets:
+        return resize
     try:
-        if padded := padded_plans.plan(signature, request.precision, request.padding):
-            return padded
+        if own := PLANNERS.get(op):
+            padded = own(signature, request)
+        else:
+            padded = padded_plans.plan(signature, request, place)
+        if padded:
+            return finished(padded)
     except (NeedsValues, ResizeNeeded, Unsupported) as no_rule:
         exact_because = str(no_rule) if padded_plans.has_padding(signature) else None
     try:
-        return dataclasses.replace(_exact_plan(signature, request), exact_because=exact_because)
-    except ResizeNeeded as needed:
-        numbers = {id(tensor.meta): index for index, tensor in enumerate(signature.tensors)}
-        targets = tensors_in([signature.arguments[position] for position in rule.targets])
-        pairs = zip(targets, needed.results, strict=True)
-        return Resize(
-            {numbers[id(t)]: Geometry.of(new) for t, new in pairs if t.shape != new.shape}
+        return finished(
+            exact_plan(signature, request.precision, request.check_finite),
+            exact_because=exact_because,
         )
+    except ResizeNeeded as needed:
+        return _resize(signature, outs, needed.results)
     except (NeedsValues, Unsupported) as error:
         if op in GRAPHS:
             warn_once(f"graph {error}", f"A compiled graph runs op by op, since {error}.")
@@ -101,8 +116,22 @@ def _traced_plan(signature: Signature, request: PlanRequest) -> Plan:
         return _on_host(str(error))
 
 
-def _exact_plan(signature: Signature, request: PlanRequest) -> Record:
-    settings = request.precision, request.check_finite
+def _resize(
+    signature: Signature, outs: Sequence[torch.Tensor], results: Sequence[torch.Tensor]
+) -> Resize:
+    numbers = {id(tensor.meta): index for index, tensor in enumerate(signature.tensors)}
+    pairs = zip(outs, results, strict=False)
+    return Resize(
+        {
+            numbers[id(t)]: Geometry.of(torch.empty_like(new))
+            for t, new in pairs
+            if t.shape != new.shape
+        }
+    )
+
+
+def exact_plan(signature: Signature, precision: Precision, check_finite: bool) -> Record:
+    settings = precision, check_finite
     signature.forget_tensors()
     return saved_plans.plan_for(
         digest(signature.description, *settings),

@@ -1,17 +1,32 @@
 """The lengths that a varying dimension is padded to."""
 
+import bisect
+
+import torch
+
 # A tile of bfloat16 has 16 rows. A batch is seldom one of the two dimensions that are tiled.
-_SHORTEST, _SHORTEST_BATCH = 16, 2
-# Above this, half a bucket of waste costs more than another program.
-_LAST_DOUBLING = 1024
-_TILE_ROWS = 8
+_SHORTEST, _TILE_ROWS = 16, 8
+# Waste on a short length costs less than another set of programs. Above 128 it is under a third.
+_BUCKETS = [
+    2,
+    4,
+    8,
+    16,
+    32,
+    64,
+    *(factor << shift for shift in range(5, 60) for factor in (4, 5, 6)),
+]
 
 
 def bucket(size: int, is_batch: bool = False) -> int:
-    """16, 32, ..., 1024, 1536, 2048, 3072 and so on."""
-    power = max(1 << (size - 1).bit_length(), _SHORTEST_BATCH if is_batch else _SHORTEST)
-    between = power // 4 * 3
-    return between if power > _LAST_DOUBLING and size <= between else power
+    """16, 32, 64, 128, 160, 192, 256, 320, 384, 512 and so on."""
+    first = 0 if is_batch else _BUCKETS.index(_SHORTEST)
+    return _BUCKETS[bisect.bisect_left(_BUCKETS, size, first)]
+
+
+def has_batch(dtype: torch.dtype, rank: int) -> bool:
+    """As its first dimension. The rows of a matrix of floats are tiled."""
+    return rank > 1 + dtype.is_floating_point
 
 
 def in_whole_tiles(length: int) -> int:

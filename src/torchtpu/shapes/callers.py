@@ -11,27 +11,13 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchtpu.runtime.digest import digest
-
 _LIBRARIES = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parents[1]}/")
 _MODULE_CALL = nn.Module._call_impl.__code__
 _BUILDS_MODULES = ("__init__", "apply", "_apply", "reset_parameters")
 
 
-class _Identity:
-    """Unlike an id, it is not passed on to the next module at that address."""
-
-    def __init__(self, module: nn.Module) -> None:
-        weights = [tuple(weight.shape) for weight in module.parameters() if not is_lazy(weight)]
-        self.name = digest(type(module).__qualname__, weights)
-
-
+# Unlike an id, each of these is not passed on to the next module at that address.
 _identities = WeakIdKeyDictionary()
-_latest_model: Hashable = None
-
-
-def _identity(module: nn.Module) -> _Identity:
-    return _identities.get(module) or _identities.setdefault(module, _Identity(module))
 
 
 class Caller(NamedTuple):
@@ -46,28 +32,23 @@ class Caller(NamedTuple):
 
     @property
     def key(self) -> Hashable:
-        """Tells callers apart within this process."""
         # Code that Dynamo has rewritten may hold constants that have no hash.
         code = self.code and (self.code.co_filename, self.code.co_firstlineno, self.code.co_code)
-        return self.node, code, self.instruction, *map(_identity, self.modules[:1])
+        # One with no weights, such as a loss, may be made anew in each step.
+        owner = next((m for m in self.modules if next(m.parameters(), None) is not None), None)
+        identity = None if owner is None else _identities.setdefault(owner, object())
+        return self.node, code, self.instruction, identity, *map(type, self.modules[:1])
 
-    @property
-    def name(self) -> Hashable:
-        """The same in a later process, and different in another model."""
-        if self.node:
-            return self.node, _latest_model
-        line = self.code and (Path(self.code.co_filename).name, self.code.co_qualname)
-        return line, self.instruction, *(_identity(module).name for module in self.modules)
-
-    def owns(self, tensor: torch.Tensor) -> bool:
-        """Whether the tensor is one of the modules' weights or buffers, or a view of one."""
+    def is_models_own(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is a weight or a buffer, and so no input."""
+        if self.is_building_module:
+            return True
         owned = (t for m in self.modules[-1:] for t in (*m.parameters(), *m.buffers()))
         on_device = (t for t in owned if not is_lazy(t) and t.device.type == "tpu")
         return any(t.untyped_storage() is tensor.untyped_storage() for t in on_device)
 
 
 def current() -> Caller:
-    global _latest_model
     if node := torch._C._current_autograd_node():
         return Caller(node=node.name())
     code, instruction, modules, is_building = None, 0, list[nn.Module](), False
@@ -80,6 +61,4 @@ def current() -> Caller:
         if frame.f_code.co_name in _BUILDS_MODULES and frame.f_code.co_varnames[:1] == ("self",):
             is_building |= isinstance(frame.f_locals.get("self"), nn.Module)
         frame = frame.f_back
-    if modules:
-        _latest_model = _identity(modules[-1]).name
     return Caller(None, code, instruction, tuple(modules), is_building)

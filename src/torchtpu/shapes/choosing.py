@@ -2,19 +2,20 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from torchtpu.graph.views import Access, Axis, Geometry, retyped_shape
-from torchtpu.native.protocol import Shape
 from torchtpu.ops.kit import extents
 from torchtpu.ops.kit.extents import Dim, Factor
 from torchtpu.ops.kit.padding import Form, Label, Layouts, aligned
 from torchtpu.ops.kit.table import Unsupported
 from torchtpu.shapes import layouts
+from torchtpu.shapes.buckets import bucket, has_batch
 from torchtpu.shapes.layouts import Move
 from torchtpu.shapes.recipe import ArgumentLayout, Recipe
 from torchtpu.shapes.windows import AxisSlice, Window
@@ -30,11 +31,10 @@ class FreeSize(NamedTuple):
     name: Hashable
     size: int
     is_batch: bool = False
-    # The shape of an argument that has the size, and its dimension if that is known.
-    shape: Shape = ()
-    dim: int | None = None
     # Whether it may be the length of a vector or a matrix.
     may_count_rows: bool = True
+    # Whether it may be the length of the step's inputs, if it is equal to that.
+    may_be_length: bool = True
 
 
 # Gives the bound that the size should have, or 0.
@@ -43,12 +43,13 @@ ChooseBound = Callable[[FreeSize], int]
 
 @dataclasses.dataclass
 class Argument:
-    meta: torch.Tensor
+    meta: Any
     access: Access
     # What its buffer's axes should be padded to, which may be more than they are.
     bounds: Sequence[int]
     is_written: bool
     is_parameter: bool
+    may_be_ids: bool
 
 
 class Choice(NamedTuple):
@@ -120,10 +121,11 @@ def _window(argument: Argument, number: int, choose_bound: ChooseBound) -> Windo
             FreeSize(
                 ("slice", number, at),
                 axis.extent,
-                shape=access.view.sizes,
                 may_count_rows=at == 0 and len(access.view.sizes) <= 2,
+                may_be_length=extents.is_padded(dim) or not any(argument.bounds),
             ),
             choose_bound,
+            argument.may_be_ids,
         )
         for at, (dim, axis) in enumerate(zip(frame, access.box, strict=True))
     )
@@ -147,10 +149,8 @@ def _split(
                 FreeSize(
                     ("split", number, at, len(sizes), part),
                     size,
-                    part == 0,
-                    view.sizes,
-                    None,
-                    False,
+                    is_batch=part == 0,
+                    may_count_rows=False,
                 )
                 for part, size in enumerate(sizes)
             )
@@ -161,7 +161,9 @@ def _split(
         yield piece if seen == piece.taken else piece._replace(split=Move(piece.taken, seen, False))
 
 
-def _slice(dim: Dim, axis: Axis, extent: FreeSize, choose_bound: ChooseBound) -> AxisSlice:
+def _slice(
+    dim: Dim, axis: Axis, extent: FreeSize, choose_bound: ChooseBound, may_be_ids: bool
+) -> AxisSlice:
     length = extents.length_of(dim)
     if axis.extent == axis.length:
         return AxisSlice(length, dim)
@@ -170,6 +172,8 @@ def _slice(dim: Dim, axis: Axis, extent: FreeSize, choose_bound: ChooseBound) ->
     # x[1:] changes bucket when x does.
     if extents.is_padded(dim) and 2 * axis.span > axis.length:
         bound = -(-length // axis.step)
+        if may_be_ids:  # 129 ids give 128 and their targets.
+            bound = min(bound, bucket(axis.extent, is_batch=True))
     else:
         bound = choose_bound(extent) if axis.extent > 1 else 0
     return AxisSlice(length, extents.padded(axis.extent, bound), axis.step, axis.span < axis.length)
@@ -185,6 +189,16 @@ def _dims_in_buffer(access: Access, window: Window | None) -> list[Dim | None]:
         for d, dim in zip(view.order, ordered, strict=True):
             dims[d] = dim
     return dims
+
+
+class _OnDemand(dict[Label, Dim]):
+    """A size that a rule never asks about is then no condition of the plan."""
+
+    def __init__(self, layout_of: Callable[[Label], Dim]) -> None:
+        self._layout_of = layout_of
+
+    def __missing__(self, label: Label) -> Dim:
+        return self.setdefault(label, self._layout_of(label))
 
 
 def _layouts_by_label(
@@ -207,29 +221,24 @@ def _layouts_by_label(
             offers[label] += [] if dim is None else [dim]
             if argument.is_parameter and argument.is_written:
                 stay_exact.add(label)
-            is_batch = (d == 0 and len(own) > 1) or (label in free and free[label].is_batch)
-            free[label] = FreeSize(
-                ("label", label),
-                size,
-                is_batch,
-                argument.access.view.sizes,
-                d,
-                d == 0 and len(own) <= 2,
-            )
+            is_batch = d == 0 and has_batch(argument.meta.dtype, len(own))
+            is_batch |= label in free and free[label].is_batch
+            free[label] = FreeSize(("label", label), size, is_batch, d == 0 and len(own) <= 2)
 
-    chosen: dict[Label, Dim] = collections.defaultdict(tuple)
-    for label, size in sizes.items():
-        if label in form.derived:
-            continue
+    def layout_of(label: Label) -> Dim:
+        size = sizes.get(label, 1)
         if label in stay_exact or size < 2:
             dim = extents.exact(size)
         elif offers[label]:
             dim = max(offers[label], key=lambda offer: (extents.is_padded(offer), len(offer)))
         else:
             dim = extents.padded(size, choose_bound(free[label]))
-        if label in form.compact and len(dim) > 1:
-            dim = (Factor(extents.length_of(dim), extents.Size(size)),)
-        chosen[label] = dim
+        is_merged = label in form.compact and len(dim) > 1
+        return (Factor(extents.length_of(dim), extents.Size(size)),) if is_merged else dim
+
+    chosen = _OnDemand(layout_of)
+    used = {*itertools.chain(*labels, *form.results, form.work_dims or ())}
+    chosen |= {x: layout_of(x) for x in sizes if x in used and x not in form.derived}
     for label, derive in form.derived.items():
         chosen[label] = derive(chosen)
         if sizes.get(label, size := extents.size_of(chosen[label])) != size:

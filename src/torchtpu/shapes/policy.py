@@ -1,20 +1,23 @@
-"""What the user has said about padding: the process's setting, and the marks on tensors."""
+"""What is known about sizes before any op has met them: the setting, token ids, and marks."""
 
 import collections
 import enum
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 
 from torchtpu.native import core
 from torchtpu.native.protocol import Padding
-from torchtpu.runtime.lru import Lru
+from torchtpu.runtime.notices import warn_once
+from torchtpu.shapes import callers
+from torchtpu.shapes.buckets import bucket
 
-# A batch has a few tensors, of a few dimensions each.
-_INPUT_SIZES_KEPT = 16
-# Sizes up to the first, and multiples of the second, are more likely a batch's or a layer's.
-_USUAL_BATCH, _USUAL_WIDTH = 16, 128
+# A loader may run some batches ahead.
+_BATCHES_KEPT = 16
+_STEADY_ITERATIONS, _MUCH_WASTE, _SHORT_LENGTH = 50, 1.25, 32
+_ID_TYPES = (torch.int64, torch.int32, torch.bool)
 
 
 class Setting(enum.Enum):
@@ -23,10 +26,19 @@ class Setting(enum.Enum):
     ALWAYS = "always"
 
 
+class Length(NamedTuple):
+    # 0 stands for its bucket.
+    bound: int
+    # Whether an equal size is padded at first sight, or only once it is seen to vary.
+    spreads: bool = True
+
+
 _setting = Setting.WHEN_SIZES_VARY
-_announced: Lru[int, int] = Lru(4096)
-_marks: dict[object, tuple[int, int]] = {}
-_input_sizes: collections.deque[int] = collections.deque(maxlen=_INPUT_SIZES_KEPT)
+_recent: collections.deque[dict[int, Length]] = collections.deque(maxlen=_BATCHES_KEPT)
+# By their sizes, the lengths of the latest batches.
+lengths: dict[int, Length] = {}
+# The length of the latest ids, and the iterations in which it has come since another did.
+_steady: tuple[int, set[int]] = 0, set()
 
 
 def setting() -> Setting:
@@ -37,51 +49,78 @@ def switch(new: Setting) -> None:
     global _setting
     core().set_padding(Padding.DROP if new is Setting.OFF else Padding.SEEK)
     if Setting.ALWAYS in (_setting, new) and new is not _setting:
-        core().forget_unsettled_plans()
-        _input_sizes.clear()
+        forget_lengths()
+        core().forget_plans(None)
     _setting = new
+
+
+def input_axes(dtype: torch.dtype, rank: int) -> range:
+    """Those of an input that are padded from the first step, by the usual layouts."""
+    if _setting is not Setting.ALWAYS:
+        return range(1, 2 if rank == 2 and dtype in _ID_TYPES else 1)
+    if not (dtype.is_floating_point or dtype.is_complex):
+        return range(min(rank, 2))
+    return range({0: 0, 1: 0, 3: 2}.get(rank, 1))
+
+
+def note_ids(batch: int, length: int) -> None:
+    sizes = [size for size in (batch * (_setting is Setting.ALWAYS), length) if size > 1]
+    if all(size in lengths for size in sizes) or not callers.current().is_building_module:
+        note_inputs(sizes)
+        _warn_if_wasteful(length)
+
+
+def note_inputs(sizes: Iterable[int]) -> None:
+    _note({size: Length(0) for size in sizes})
 
 
 def note_mark(tensor: torch.Tensor, size: int, bound: int) -> None:
     """The bound itself is on the tensor's buffer. This is for sizes that change along with it."""
-    _marks[key := object()] = size, bound
-    weakref.finalize(tensor, _marks.pop, key).atexit = False
-    core().forget_host_work()
-    note_input_sizes([size])
+    is_input = size in lengths and lengths[size].spreads and bound <= bucket(size)
+    _note(entry := {size: Length(bound, is_input or _setting is Setting.ALWAYS)})
+    weakref.finalize(tensor, _drop, entry).atexit = False
 
 
-def marked_bound(size: int) -> int:
-    """That of the latest live mark on a dimension of this size, or 0."""
-    return dict(list(_marks.values())).get(size, 0)
+def announce(bounds: Mapping[int, int]) -> None:
+    """For sizes that are known to vary, so that no place has to learn that."""
+    _note({size: Length(bound) for size, bound in bounds.items()})
 
 
-def announce(size: int, bound: int) -> None:
-    """For a number of rows that is known to vary, so that no place has to learn that."""
-    if size > _USUAL_BATCH and size % _USUAL_WIDTH:
-        _announced.put(size, bound)
+def forget_lengths() -> None:
+    _recent.clear()
+    _merge()
 
 
-def announced_bound(size: int) -> int:
-    return _announced.get(size) or 0
+def _note(entry: dict[int, Length]) -> None:
+    # A mark must outlast the upload of its batch's other tensors.
+    is_new = any(size not in lengths or length.bound for size, length in entry.items())
+    if is_new:
+        _recent.append(entry)
+        _merge()
 
 
-def note_input_sizes(sizes: Iterable[int]) -> None:
-    if _setting is Setting.ALWAYS:
-        _input_sizes.extend(size for size in sizes if size not in _input_sizes)
+def _drop(entry: dict[int, Length]) -> None:
+    entry.clear()
+    _merge()
 
 
-def note_upload(dtype: torch.dtype, shape: Iterable[int]) -> None:
-    """Ids and masks show a step's sizes before any op does. Floats may be weights."""
-    if dtype in (torch.int64, torch.int32, torch.bool):
-        note_input_sizes(shape)
+def _merge() -> None:
+    global lengths
+    lengths = {size: length for entry in [*_recent] for size, length in [*entry.items()]}
+    core().set_lengths({size: length.bound for size, length in lengths.items()})
 
 
-def is_input_size(size: int) -> bool:
-    return size in _input_sizes
-
-
-def input_axes(dtype: torch.dtype, rank: int) -> range:
-    """Where an input has its batch and its sequence, by the usual layouts."""
-    if not (dtype.is_floating_point or dtype.is_complex):
-        return range(min(rank, 2))
-    return range({0: 0, 1: 0, 3: 2}.get(rank, 1))
+def _warn_if_wasteful(length: int) -> None:
+    global _steady
+    if length > 1 and length != _steady[0]:
+        _steady = length, set()
+    is_wasteful = length > _SHORT_LENGTH and bucket(length) > _MUCH_WASTE * length
+    if is_wasteful and len(iterations := _steady[1]) < _STEADY_ITERATIONS:
+        iterations.add(core().iteration())
+        if len(iterations) == _STEADY_ITERATIONS and _setting is Setting.WHEN_SIZES_VARY:
+            warn_once(
+                "steady length",
+                f"This job's ids and masks keep the length {length}, which tpu pads to "
+                f"{bucket(length)}. If no shape varies, torch.tpu.set_dynamic_shapes(False) or "
+                "TORCH_TPU_DYNAMIC_SHAPES=0 keeps it exact.",
+            )

@@ -1,7 +1,7 @@
 """All that a padded op's program depends on, besides its arguments' dtypes and its numbers."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +17,7 @@ from torchtpu.ops.kit.indices import skipped
 from torchtpu.ops.kit.numerics import Scalar, cast
 from torchtpu.ops.kit.table import Unsupported
 from torchtpu.shapes import layouts
+from torchtpu.shapes.formulas import TrackedSize, pinned, value_of
 from torchtpu.shapes.layouts import Move
 from torchtpu.shapes.windows import Window
 
@@ -83,14 +84,22 @@ class Recipe(NamedTuple):
     results: Sequence[Sequence[Dim | None]]
     work_dims: Sequence[Dim] | None
 
-    def sizes(self) -> list[int]:
-        return [leaf for leaf in jax.tree.leaves(self) if isinstance(leaf, Size)]
+    def sizes(self) -> list[Any]:
+        return [leaf for leaf in jax.tree.leaves(self) if isinstance(leaf, Size | TrackedSize)]
 
-    def stored_dims(self) -> Iterator[Dim]:
-        """Each dimension that a reshape of an argument's buffer could have."""
-        for axes in (argument.window.axes for argument in self.arguments if argument.window):
-            edges = itertools.combinations(range(len(axes) + 1), 2)
-            yield from (axes[start:stop] for start, stop in edges)
+    def untracked(self) -> "Recipe":
+        """Its formula then holds for all calls that have this recipe, and so this program."""
+
+        def plain(leaf: Any) -> Any:
+            if not isinstance(leaf, Factor):
+                return pinned(leaf)
+            if leaf.size is not None and leaf.size > leaf.length:
+                raise Unsupported("a size is above its bound")
+            return Factor(
+                int(leaf.length), None if leaf.size is None else Size(value_of(leaf.size))
+            )
+
+        return jax.tree.map(plain, self, is_leaf=lambda node: isinstance(node, Factor))
 
     def with_sizes(self, operands: Sequence[Array]) -> "Recipe":
         """Tracing sees only this, so no program can depend on the value of a size."""
@@ -119,5 +128,5 @@ def stored(x: Array, dims: Sequence[Dim], order: Sequence[int]) -> Array:
 
 
 def buffer_type(dtype: torch.dtype, factors: Sequence[Factor]) -> BufferType:
-    bounds = tuple(0 if factor.size is None else factor.length for factor in factors)
-    return BufferType(dtype, tuple(int(f.count) for f in factors), bounds if any(bounds) else ())
+    bounds = tuple(0 if factor.size is None else int(factor.length) for factor in factors)
+    return BufferType(dtype, tuple(+f.count for f in factors), bounds if any(bounds) else ())

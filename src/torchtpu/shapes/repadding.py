@@ -30,7 +30,7 @@ def _with_bounds(form: Form, whole: torch.Tensor, bounds: Sequence[int]) -> None
         form.derived[axis] = functools.partial(lambda dim, _: dim, extents.padded(size, bound))
 
 
-def _axes_by_dim(tensor: torch.Tensor, buffer: BufferType) -> dict[int, int]:
+def axes_by_dim(tensor: torch.Tensor, buffer: BufferType) -> dict[int, int]:
     """For the dimensions that are whole axes of the buffer."""
     if buffer.dtype != tensor.dtype or buffer.nbytes != tensor.untyped_storage().nbytes():
         return {}
@@ -48,7 +48,7 @@ def bounds_by_dim(tensor: torch.Tensor) -> dict[int, int]:
     buffer = core().buffer_type(tensor) if tensor.numel() else None
     if not (buffer and buffer.bounds):
         return {}
-    return {dim: buffer.bounds[axis] for dim, axis in _axes_by_dim(tensor, buffer).items()}
+    return {dim: buffer.bounds[axis] for dim, axis in axes_by_dim(tensor, buffer).items()}
 
 
 def repad(tensor: torch.Tensor, bounds: Mapping[int, int], keeps_padding: bool = False) -> None:
@@ -58,8 +58,14 @@ def repad(tensor: torch.Tensor, bounds: Mapping[int, int], keeps_padding: bool =
     buffer = core().buffer_type(tensor)
     old = list(buffer.bounds or [0] * len(buffer.shape))
     new = old.copy()
-    for dim, axis in _axes_by_dim(tensor, buffer).items():
+    for dim, axis in axes_by_dim(tensor, buffer).items():
         if dim in bounds:
             new[axis] = (keeps_padding and old[axis]) or bounds[dim]
     if new != old and not core().pad_on_host(tensor, new, False):
-        _OP(tensor.detach().as_strided(buffer.shape, _whole(buffer).strides, 0), new)
+        pad_buffer(tensor, new)
+
+
+def pad_buffer(tensor: torch.Tensor, bounds: Sequence[int]) -> None:
+    """By axis of its buffer, which must have its dtype."""
+    buffer = core().buffer_type(tensor)
+    _OP(tensor.detach().as_strided(buffer.shape, _whole(buffer).strides, 0), bounds)

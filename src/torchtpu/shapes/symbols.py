@@ -1,135 +1,86 @@
-"""Bounds for the symbolic sizes of a compiled graph, which it states before each of its ops."""
+"""The symbolic sizes of a compiled graph, and their values and bounds in one call."""
 
-import collections
-import threading
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import Any
 
 import torch
+from sympy import Expr
+from torch.utils._sympy.interp import sympy_interp
+from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-from torchtpu.native import core
-from torchtpu.native.protocol import Shape
-from torchtpu.runtime.digest import digest
-from torchtpu.shapes import repadding
 from torchtpu.shapes.buckets import bucket, in_whole_tiles
-from torchtpu.shapes.choosing import FreeSize
-
-if TYPE_CHECKING:
-    from sympy import Expr
-
-# Each size is a number, or an expression of Dynamo's symbols.
-SymbolicShape = tuple["int | Expr", ...]
+from torchtpu.shapes.formulas import is_tracked, value_of
 
 
-class Statement(NamedTuple):
-    """The shapes of one op's tensors, each with a bound for each dimension, or 0."""
-
-    bounds: Mapping[Shape, Shape] = {}
-    digest: int = 0
+class UnknownSymbol(Exception):
+    """A number depends on something other than the sizes of the graph's inputs."""
 
 
-class _Current(threading.local):
-    statement = Statement()
-
-
-_current = _Current()
-
-
-def state(statement: Statement = _Current.statement) -> None:
-    _current.statement = statement
-    core().state_bounds(statement.digest)
-
-
-def stated_bound(free: FreeSize) -> int:
-    """A tensor that the op makes on its way to the result takes the bounds of its sizes."""
-    stated = _current.statement.bounds
-    if free.shape in stated and free.dim is not None:
-        return stated[free.shape][free.dim]
-    shapes = [free.shape] if free.shape in stated else stated
-    pairs = (pair for shape in shapes for pair in zip(shape, stated[shape], strict=True))
-    return max((bound for size, bound in pairs if size == free.size), default=0)
-
-
-def is_symbolic(size: Any) -> bool:
-    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
-
-
-def _shape(tensor: torch.Tensor) -> Sequence[Any]:
-    return tensor.shape
+def is_symbolic(number: Any) -> bool:
+    return isinstance(number, torch.SymInt) and not number.node.expr.is_number
 
 
 class Symbols:
-    """A graph's sizes that follow from its inputs. `inputs` and `tensors` are the traced ones."""
+    """`traced` are the inputs as Dynamo saw them. `given` has each one's sizes, or its number.
 
-    def __init__(self, inputs: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
-        # Where each symbol's value is found: an input's position, and a dimension if it has any.
-        sources: dict[Expr, tuple[int, int | None]] = {}
-        # By input and by dimension, the expressions of the inputs that may be padded.
-        self._dims: dict[int, dict[int, Expr]] = collections.defaultdict(dict)
+    `padded` has each input's bounds by dimension.
+    """
+
+    def __init__(
+        self, traced: Sequence[Any], given: Sequence[Any], padded: Sequence[dict[int, int]]
+    ) -> None:
+        self._values: dict[Expr, Any] = {}
+        self._bounds: dict[Expr, int] = {}
         self._batches: set[Expr] = set()
-        for position, example in enumerate(inputs):
+        self._evaluate = functools.cache(lambda expression: _evaluate(expression, self._values))
+        for example, actual, bounds in zip(traced, given, padded, strict=True):
             is_tensor = isinstance(example, torch.Tensor)
-            for dim, size in enumerate(example.shape) if is_tensor else [(None, example)]:
-                if not is_symbolic(size):
-                    continue
-                sources.setdefault(size.node.expr, (position, dim))
-                if dim is not None and example.device.type == "tpu":
-                    self._dims[position][dim] = size.node.expr
-                    self._batches.update([size.node.expr] if dim == 0 < example.dim() - 1 else [])
+            pairs = zip(example.shape, actual, strict=True) if is_tensor else [(example, actual)]
+            for dim, (size, value) in enumerate(pairs):
+                if is_symbolic(size) and (symbol := size.node.expr).is_Symbol:
+                    self._values.setdefault(symbol, value)
+                    self._batches.update(
+                        [symbol] if is_tensor and dim == 0 < example.dim() - 1 else []
+                    )
+                    if bounds.get(dim):
+                        self._bounds.setdefault(symbol, bounds[dim])
 
-        sizes = [size.node for tensor in tensors for size in _shape(tensor) if is_symbolic(size)]
-        known = {size.expr: size for size in sizes if size.expr.free_symbols <= {*sources}}
-        self._most = {e: size.shape_env.bound_sympy(e).upper for e, size in known.items()}
-        used = {symbol for expression in known for symbol in expression.free_symbols}
-        self._sources = {symbol: at for symbol, at in sources.items() if symbol in used}
+    def value(self, number: Any) -> Any:
+        return self._evaluate(number.node.expr) if isinstance(number, torch.SymInt) else number
 
-    def shape_of(self, tensor: torch.Tensor) -> SymbolicShape | None:
-        """None if a size depends on values, or if none is symbolic."""
-        shape = tuple(n.node.expr if is_symbolic(n) else int(n) for n in _shape(tensor))
-        expressions = {size for size in shape if not isinstance(size, int)}
-        return shape if expressions and expressions <= self._most.keys() else None
+    def bound(self, size: Any) -> int:
+        """A symbol has the bound of an input that is padded along it, or else its bucket.
 
-    def values(self, inputs: Sequence[Any]) -> Shape:
-        places = self._sources.values()
-        return tuple(inputs[i] if dim is None else inputs[i].shape[dim] for i, dim in places)
+        An expression's bound changes when its symbols' do. None is above Dynamo's.
+        """
+        value = self.value(size)
+        if not is_symbolic(size) or value < 2:
+            return 0
+        expression = size.node.expr
+        for symbol in expression.free_symbols - self._bounds.keys():
+            most = size.node.shape_env.bound_sympy(symbol).upper
+            self._bounds[symbol] = int(
+                min(bucket(self._values[symbol], symbol in self._batches), most)
+            )
+        bound = _evaluate(expression, self._bounds)
+        if expression.is_Symbol:
+            return int(bound)
+        return in_whole_tiles(bound) if bound >= value else bucket(value)
 
-    def bounds(self, inputs: Sequence[Any], values: Shape) -> Shape:
-        """A symbol has the bound of an input that is padded along it, or else its bucket."""
-        found: dict[Expr, int] = {}
-        for position, dims in self._dims.items():
-            if missing := [dim for dim, symbol in dims.items() if not found.get(symbol)]:
-                own = repadding.bounds_by_dim(inputs[position])
-                found |= {dims[dim]: own[dim] for dim in missing if own.get(dim)}
-        pairs = zip(self._sources, values, strict=True)
-        return tuple(found.get(s) or bucket(size, s in self._batches) for s, size in pairs)
+    def known_bound(self, size: Any) -> int:
+        """0 for a size that depends on values."""
+        is_known = is_symbolic(size) and size.node.expr.free_symbols <= self._values.keys()
+        return self.bound(size) if is_known else 0
 
-    def evaluate(self, values: Shape, bounds: Shape) -> "Sizes":
-        """An expression's bound changes when its symbols' do, and is never above Dynamo's."""
-        by_symbol, bound_by_symbol = (
-            dict(zip(self._sources, x, strict=True)) for x in (values, bounds)
-        )
-        evaluated = {}
-        for expression, most in self._most.items():
-            size, bound = (int(expression.xreplace(x)) for x in (by_symbol, bound_by_symbol))
-            if not expression.is_Symbol:
-                bound = in_whole_tiles(bound) if bound >= size else bucket(size)
-            evaluated[expression] = size, int(max(size, min(bound, most)))
-        return Sizes(evaluated)
-
-    def pad(self, inputs: Sequence[Any], sizes: "Sizes") -> None:
-        for position, dims in self._dims.items():
-            if not isinstance(inputs[position], torch.nn.Parameter):
-                wanted = {dim: sizes.known[e][1] for dim, e in dims.items() if e in sizes.known}
-                repadding.repad(inputs[position], wanted, keeps_padding=True)
+    def canonical(self, number: Any) -> Any:
+        """A symbol's own number, if this has its value. Equal layers then have equal numbers."""
+        same = (each for each in self._values.values() if value_of(each) == value_of(number))
+        found = next(same, number)
+        return +found if is_tracked(number) and is_tracked(found) and found == number else number
 
 
-class Sizes(NamedTuple):
-    # Each expression's value and bound, in one call.
-    known: Mapping["Expr", tuple[int, int]]
-
-    def statement(self, shapes: Sequence[SymbolicShape]) -> Statement:
-        bounds: dict[Shape, Shape] = {}
-        for shape in shapes:
-            pairs = [(size, 0) if isinstance(size, int) else self.known[size] for size in shape]
-            bounds.setdefault(*zip(*pairs, strict=True))
-        return Statement(bounds, digest(bounds)) if bounds else Statement()
+def _evaluate(expression: Expr, values: dict[Expr, Any]) -> Any:
+    if not expression.free_symbols <= values.keys():
+        raise UnknownSymbol(str(expression))
+    return sympy_interp(PythonReferenceAnalysis, values, expression)

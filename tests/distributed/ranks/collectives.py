@@ -277,7 +277,7 @@ def experts_compile_nothing_for_new_routing(rank, size, folder):
     """With lists, and the ops that expert parallelism runs on what arrives."""
 
     def count(step, source, destination):
-        return 70 + (5 * step * source + 11 * destination + step) % 23
+        return 81 + (5 * step * source + 11 * destination + step) % 16  # All in one bucket.
 
     def worked_on(rows, counts):
         owners = torch.arange(size, device=rows.device)

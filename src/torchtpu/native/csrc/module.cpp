@@ -17,7 +17,8 @@
 #include "launch/launcher.h"
 #include "profile/origins.h"
 #include "record/doubt.h"
-#include "record/recorder.h"
+#include "record/formula.h"
+#include "record/lookup.h"
 
 namespace torchtpu {
 namespace {
@@ -152,6 +153,7 @@ std::vector<at::Tensor> append_replay(Replay& replay, const std::vector<at::Tens
 bool exchange_fuses(bool does) {
   std::lock_guard lock(tape.mutex);
   const bool did = tape.fusing_threads.erase(current_thread());
+  if (did && !does) ++counters.iteration;  // As after a replay.
   if (does) tape.fusing_threads.insert(current_thread());
   else if (settings.mode != Mode::Fused) tape.cut("a captured step has ended");
   return did;
@@ -254,10 +256,10 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("launch_collective", copy_by_collective);
 
   module.def("set_padding", [](py::handle most) { settings.padding = enum_from_python<Padding>(most); });
-  module.def("state_bounds", [](int64_t digest) { stated_bounds = digest; });
+  define("set_lengths", set_lengths);
+  define("bound_in_forward", bound_in_forward);
   module.def("iteration", [] { return counters.iteration.load(); });
-  define("forget_unsettled_plans", forget_unsettled_plans);
-  define("forget_host_work", forget_host_work);
+  define("forget_plans", forget_plans);
   module.def("buffer_type", [](const at::Tensor& tensor) { return buffer_type(tensor).to_python(); });
   define("is_upload", is_upload);
   define("pad_on_host", pad_on_host);

@@ -30,11 +30,12 @@ void set_hooks(py::handle later) {
   current_hooks.find_operator = later.attr("find_operator");
   current_hooks.describe_parameters = later.attr("describe_parameters");
   current_hooks.describe_view = later.attr("describe_view");
-  current_hooks.is_host_work = later.attr("is_host_work");
+  current_hooks.may_compute_known = later.attr("may_compute_known");
   current_hooks.make_plan = later.attr("make_plan");
   current_hooks.run_unclaimed = later.attr("run_unclaimed");
   current_hooks.plan_replay = later.attr("plan_replay");
   current_hooks.pad_buffer = later.attr("pad_buffer");
+  current_hooks.note_ids = later.attr("note_ids");
   current_hooks.choose_executable = later.attr("choose_executable");
   current_hooks.note_cut = later.attr("note_cut");
   current_hooks.upload = later.attr("upload");

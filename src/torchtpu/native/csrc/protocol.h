@@ -10,13 +10,17 @@ namespace torchtpu {
 enum class Mode { Debug, Strict, Fused };
 enum class Precision : uint8_t { Default, High, Highest };
 enum class Padding { Drop, Keep, Seek };
-enum class PlanKind { Record, Redirect, Split, Resize, Retry };
+enum class PlanKind { Record, Redirect, Split, Resize, Pad };
+enum class Operation { Constant, Add, Subtract, Multiply, Divide, Modulo, Equal, Unequal, Less, AtMost, Length, Forward };
 
 // An enum's name in Python, then the names of its members.
 constexpr std::array<const char*, 4> names_of(Mode) { return {"Mode", "DEBUG", "STRICT", "FUSED"}; }
 constexpr std::array<const char*, 4> names_of(Precision) { return {"Precision", "DEFAULT", "HIGH", "HIGHEST"}; }
 constexpr std::array<const char*, 4> names_of(Padding) { return {"Padding", "DROP", "KEEP", "SEEK"}; }
-constexpr std::array<const char*, 6> names_of(PlanKind) { return {"PlanKind", "RECORD", "REDIRECT", "SPLIT", "RESIZE", "RETRY"}; }
+constexpr std::array<const char*, 6> names_of(PlanKind) { return {"PlanKind", "RECORD", "REDIRECT", "SPLIT", "RESIZE", "PAD"}; }
+constexpr std::array<const char*, 13> names_of(Operation) {
+  return {"Operation", "CONSTANT", "ADD", "SUBTRACT", "MULTIPLY", "DIVIDE", "MODULO", "EQUAL", "UNEQUAL", "LESS", "AT_MOST", "LENGTH", "FORWARD"};
+}
 
 // One of that module's classes.
 py::object protocol(const char* name);
@@ -44,8 +48,8 @@ py::tuple shape_to_python(c10::IntArrayRef shape);
 
 struct Hooks {
   py::object start, set_eval_frame, new_graph, start_profile, origin_of_op, enter_scope;
-  py::object find_operator, describe_parameters, describe_view, is_host_work, make_plan, run_unclaimed;
-  py::object plan_replay, pad_buffer;
+  py::object find_operator, describe_parameters, describe_view, may_compute_known, make_plan, run_unclaimed;
+  py::object plan_replay, pad_buffer, note_ids;
   py::object choose_executable, note_cut, upload, download, begin_download, bytes_on_device, explain;
 };
 

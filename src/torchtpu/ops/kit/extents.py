@@ -18,6 +18,10 @@ from torchtpu.ops.kit.numerics import Scalar, along, cast
 class Size(int):
     """A true size. It is an operand of the program, so its value stays out of digests."""
 
+    def __new__(cls, size: Any) -> Any:
+        """A number that writes a formula has a kind of its own for this."""
+        return size.as_size() if hasattr(size, "as_size") else super().__new__(cls, size)
+
     def __repr__(self) -> str:
         return "?"
 

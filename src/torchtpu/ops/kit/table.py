@@ -53,6 +53,8 @@ LOWERINGS: dict[OpOverload, Lowering] = {}
 STEPWISE: dict[OpOverload, Stepwise] = {}
 # Functions of tensors that stand for a whole graph. Each is traced into one node.
 GRAPHS: dict[OpOverload, Callable[..., Any]] = {}
+# For those, from a signature and a request to a plan on padded buffers, or to None.
+PLANNERS: dict[OpOverload, Callable[..., Any]] = {}
 PRECONDITIONS: defaultdict[OpOverload, list[Callable[..., None]]] = defaultdict(list)
 
 

@@ -42,10 +42,7 @@ void make_suit(const c10::Storage& storage, const BufferType& type, bool is_writ
   const bool has_its_shape = present.dtype == type.dtype && present.shape == type.shape;
   if (has_its_shape && present != type && pad_on_host(whole, type.bounds, true)) return;
   if (!has_its_shape || present == type || type.bounds.empty()) give_exact_buffer(whole);
-  if (!type.bounds.empty()) {
-    PlanningScope scope;
-    hooks().pad_buffer(whole, type.bounds);
-  }
+  if (!type.bounds.empty()) pad_buffer(whole, type.bounds);
   TORCH_INTERNAL_ASSERT(does_suit());
 }
 

@@ -17,37 +17,8 @@ namespace {
 
 // Up to this size, reading a whole buffer costs less than compiling a program to slice it.
 constexpr size_t kSmallBufferBytes = 256 << 10;
-// Beyond this, two more transfers cost more than compiling a program to pad it.
-constexpr size_t kMostBytesPaddedOnHost = 8 << 20;
 
 bool is_plain(const at::Tensor& tensor) { return !tensor.is_conj() && !tensor.is_neg(); }
-
-// The host's copies of the latest small uploads, so that padding one needs no download.
-class RecentUploads {
- public:
-  void add(const ValuePtr& value, at::Tensor bytes) {
-    std::lock_guard lock(mutex_);
-    nbytes_ += entries_.emplace_front(value, std::move(bytes)).second.nbytes();
-    for (; nbytes_ > kMostBytes || entries_.size() > kMostEntries; entries_.pop_back()) {
-      nbytes_ -= entries_.back().second.nbytes();
-    }
-  }
-
-  at::Tensor find(const ValuePtr& value) {
-    std::lock_guard lock(mutex_);
-    const auto is_it = [&](const auto& entry) { return !entry.first.owner_before(value) && !value.owner_before(entry.first); };
-    const auto found = std::ranges::find_if(entries_, is_it);
-    return found == entries_.end() ? at::Tensor() : found->second;
-  }
-
- private:
-  static constexpr size_t kMostBytes = 2 * kMostBytesPaddedOnHost, kMostEntries = 256;
-
-  std::mutex mutex_;
-  std::deque<std::pair<std::weak_ptr<Value>, at::Tensor>> entries_;
-  size_t nbytes_ = 0;
-};
-auto& recent_uploads = immortal<RecentUploads>();
 
 ValuePtr upload(const at::Tensor& dense, const BufferType& type) {
   auto value = std::make_shared<Value>(type.bytes_on_device());
@@ -118,6 +89,15 @@ at::Tensor exact_copy(const at::Tensor& source) {
   return plain;
 }
 
+// They show a step's length before any op does.
+void note_if_ids(const at::Tensor& tensor) {
+  const c10::ScalarType dtype = tensor.scalar_type();
+  if (tensor.dim() != 2 || (dtype != at::kLong && dtype != at::kInt && dtype != at::kBool)) return;
+  if (tensor.nbytes() > kMostBytesPaddedOnHost || settings.padding == Padding::Drop) return;
+  PythonScope scope;
+  hooks().note_ids(tensor.size(0), tensor.size(1));
+}
+
 void copy_to_device(const at::Tensor& target, const at::Tensor& source) {
   if (Capture* capture = Capture::current()) return copy_on_device(target, capture->upload(source, target.options()));
   if (!covers_storage(target) || !is_plain(target) || source.numel() != target.numel()) {
@@ -125,6 +105,7 @@ void copy_to_device(const at::Tensor& target, const at::Tensor& source) {
     copy_to_device(uploaded, source);
     return copy_on_device(target, uploaded);
   }
+  note_if_ids(target);
   const BufferType type = BufferType::of(target);
   const bool is_raw = type.dtype == at::kByte && type.shape.size() <= 1;
   at::Tensor dense = source;
@@ -135,12 +116,6 @@ void copy_to_device(const at::Tensor& target, const at::Tensor& source) {
   const ValuePtr value = is_raw ? std::make_shared<Value>(dense.nbytes()) : upload(dense, type);
   if (is_raw) value->staged = dense;
   if (can_be_known(type.dtype, dense.nbytes())) value->known = bytes_of(dense);
-  if (is_raw || value->known.defined()) return overwrite(target, value, type);
-  // Weights are never padded.
-  const bool may_be_padded = settings.padding != Padding::Drop && !type.shape.empty() && !source.requires_grad();
-  if (may_be_padded && dense.nbytes() <= kMostBytesPaddedOnHost) {
-    recent_uploads.add(value, dense.is_same(source) ? bytes_of(dense) : dense);
-  }
   overwrite(target, value, type);
 }
 
@@ -314,30 +289,36 @@ void upload_staged(const at::Tensor& tensor) {
   }
   const ValuePtr value = upload(bytes, type);
   if (type.dtype == reading.type.dtype) value->known = reading.value->known;
-  if (!value->known.defined() && bytes.nbytes() <= kMostBytesPaddedOnHost) recent_uploads.add(value, bytes);
   replace(tensor, reading, value, type);
 }
 
 bool pad_on_host(const at::Tensor& tensor, const std::vector<int64_t>& bounds, bool stays_known) {
   const Reading reading(tensor);
-  if (!reading.value || !reading.value->is_upload || reading.value->nbytes > kMostBytesPaddedOnHost) return false;
+  if (!reading.value || !is_small_upload(*reading.value)) return false;
   BufferType type = reading.type;
   type.bounds = bounds;
+  if (type.padded_shape() == reading.type.padded_shape() && (stays_known || !reading.value->known.defined())) {
+    return replace(tensor, reading, reading.value, type), true;
+  }
   const at::Tensor padded = at::zeros(type.padded_shape(), at::dtype(type.dtype));
   at::Tensor elements = reading.value->known;
-  if (!elements.defined()) elements = recent_uploads.find(reading.value);
-  if (!elements.defined()) elements = bytes_of(download(reading.value->buffer, reading.type));
+  if (!elements.defined()) elements = download(reading.value->buffer, reading.type);
   without_padding(padded, type).copy_(at::from_blob(elements.data_ptr(), type.shape, padded.options()));
   const ValuePtr value = upload(padded, type);
   if (stays_known) value->known = reading.value->known;
-  if (!value->known.defined()) recent_uploads.add(value, elements);
   replace(tensor, reading, value, type);
   return true;
 }
 
+void pad_buffer(const at::Tensor& tensor, const std::vector<int64_t>& bounds) {
+  if (pad_on_host(tensor, bounds, true)) return;
+  PlanningScope scope;
+  hooks().pad_buffer(tensor, bounds);
+}
+
 bool is_upload(const at::Tensor& tensor) {
   const Reading reading(tensor);
-  return reading.value && reading.value->is_upload;
+  return reading.value && is_small_upload(*reading.value);
 }
 
 BufferType buffer_type(const at::Tensor& tensor) {

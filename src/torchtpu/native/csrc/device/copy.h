@@ -23,9 +23,15 @@ void give_exact_buffer(const at::Tensor& whole);
 // Sends a storage's staged bytes to the device. Raw ones are typed as the tensor that first uses them.
 void upload_staged(const at::Tensor& tensor);
 
+// Beyond this, two more transfers cost more than compiling a program to pad it.
+constexpr size_t kMostBytesPaddedOnHost = 8 << 20;
+inline bool is_small_upload(const Value& value) { return value.is_upload && value.nbytes <= kMostBytesPaddedOnHost; }
+
 // Gives the tensor's buffer these bounds with no program, if it is a small upload. Returns whether it did.
 // What the host works out from known values has no bounds, so bounds that must pass on end that.
 bool pad_on_host(const at::Tensor& tensor, const std::vector<int64_t>& bounds, bool stays_known);
+// The same for any buffer, with a program if need be.
+void pad_buffer(const at::Tensor& tensor, const std::vector<int64_t>& bounds);
 
 BufferType buffer_type(const at::Tensor& tensor);
 bool is_upload(const at::Tensor& tensor);

@@ -88,6 +88,7 @@ struct Call {
       key.add({kBool, number.toBool()});
     } else if (number.isIntegral(false)) {
       const bool is_huge = number.type() != at::kLong;
+      integers.push_back({leaves, key.size() + 2});
       key.add({kInt, is_huge, is_huge ? static_cast<int64_t>(number.toUInt64()) : number.toLong()});
     } else {
       const auto parts = number.toComplexDouble();
@@ -113,6 +114,12 @@ struct Call {
   c10::SmallVector<const at::Tensor*, 8> tensors;
   c10::SmallVector<c10::Scalar, 2> numbers;
   c10::SmallVector<int, 2> operand_leaves;
+  // The integers that are no operands: each one's place among the arguments, and in the key.
+  struct Integer {
+    int leaf;
+    size_t in_key;
+  };
+  c10::SmallVector<Integer, 8> integers;
   std::optional<at::Generator> generator;
   int leaves = 0;
   const PyRef origin = origin_of_op();

@@ -33,7 +33,7 @@ ValuePtr known_value(at::Tensor bytes) {
 }
 
 // CPU tensors in place of those of one call. A storage that the call writes is copied first.
-class StandIns {
+class HostCopies {
  public:
   // Ask for the written tensor first, so that its aliases share the copy. Undefined if not known.
   at::Tensor of(const at::Tensor& tensor, bool is_written) {
@@ -175,13 +175,13 @@ bool compute_known(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   const bool has_out = schema.back().is_out(), is_in_place = op.schema().is_mutable() && !has_out;
   const c10::IValue target = has_out ? on_host.back() : on_host.front();
   if (has_out && cell_of(target.toTensor()).nbytes > 0) return false;
-  StandIns stand_ins;
+  HostCopies copies;
   for (size_t i = 0; i < schema.size(); ++i) {
-    if (!stand_ins.replace(on_host[i], is_in_place && i == 0)) return false;
+    if (!copies.replace(on_host[i], is_in_place && i == 0)) return false;
   }
   if (!succeeds([&] { op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &on_host); })) return false;
   if (!is_in_place && !std::ranges::all_of(on_host, can_be_kept)) return false;
-  if (!stand_ins.write_back()) return false;
+  if (!copies.write_back()) return false;
   ++counters.host_ops;
   if (has_out) fill_empty(target.toTensor(), on_host[0].toTensor());
   torch::jit::drop(stack, schema.size());
@@ -193,10 +193,10 @@ bool compute_known(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
 
 bool copy_known(const at::Tensor& target, const at::Tensor& source) {
   if (!are_known({&target, &source})) return false;
-  StandIns stand_ins;
-  const at::Tensor to = stand_ins.of(target, true), from = stand_ins.of(source, false);
+  HostCopies copies;
+  const at::Tensor to = copies.of(target, true), from = copies.of(source, false);
   if (!to.defined() || !from.defined() || !succeeds([&] { to.copy_(from); })) return false;
-  if (!stand_ins.write_back()) return false;
+  if (!copies.write_back()) return false;
   ++counters.host_ops;
   return true;
 }

@@ -17,9 +17,15 @@ Plan::Leaf parse_leaf(py::handle leaf) {
 }  // namespace
 
 View::View(py::handle view)
-    : object(hold(view.attr("access"))),
-      digest(field<int64_t>(handle(object), "digest")),
+    : object(hold(py::reinterpret_borrow<py::object>(view))),
+      digest(field<int64_t>(view.attr("access"), "digest")),
       starts(field<std::vector<uint32_t>>(view, "starts")) {}
+
+Formula::Formula(py::handle formula) : results(field<std::vector<int>>(formula, "results")) {
+  for (const auto& [operation, first, second] : field<std::vector<std::array<int64_t, 3>>>(formula, "code")) {
+    code.push_back({static_cast<Operation>(operation), first, second});
+  }
+}
 
 Plan::Plan(py::handle plan) : kind(enum_from_python<PlanKind>(plan.attr("kind"))) {
   switch (kind) {
@@ -37,9 +43,11 @@ Plan::Plan(py::handle plan) : kind(enum_from_python<PlanKind>(plan.attr("kind"))
         resizes.emplace_back(tensor.cast<int>(), parse_geometry(geometry));
       }
       break;
-    case PlanKind::Retry:
+    case PlanKind::Pad:
+      bounds = field<decltype(bounds)>(plan, "bounds");
       break;
   }
+  if (py::object given = py::getattr(plan, "formula", py::none()); !given.is_none()) formula = std::make_shared<Formula>(given);
 }
 
 bool Plan::can_guard(const Output& output, const Cell& cell) const {
@@ -48,7 +56,7 @@ bool Plan::can_guard(const Output& output, const Cell& cell) const {
 }
 
 void Plan::parse_record(py::handle plan) {
-  is_provisional = field<bool>(plan, "is_provisional");
+  left_exact = field<std::vector<int64_t>>(plan, "left_exact");
   for (py::handle geometry : plan.attr("created")) created.push_back(parse_geometry(geometry));
   for (py::handle item : plan.attr("returns")) {
     Return& result = returns.emplace_back(Return{py::isinstance<py::list>(item), {}});
@@ -72,7 +80,7 @@ void Plan::parse_record(py::handle plan) {
   }
   const auto tensors = field<std::vector<int>>(plan, "outputs");
   const auto overwritten = field<std::vector<int>>(step, "overwritten_inputs");
-  sizes = field<std::vector<uint32_t>>(plan, "sizes");
+  words = field<std::vector<uint32_t>>(plan, "words");
   is_padded = field<bool>(plan, "is_padded");
   for (py::handle type : plan.attr("output_types")) {
     outputs.push_back({tensors[outputs.size()], BufferType::from_python(type), overwritten[outputs.size()]});

@@ -14,6 +14,17 @@ struct View {
   std::vector<uint32_t> starts;
 };
 
+struct Formula {
+  explicit Formula(py::handle object);
+
+  struct Instruction {
+    Operation operation;
+    int64_t first, second;
+  };
+  std::vector<Instruction> code;
+  std::vector<int> results;
+};
+
 struct Plan {
   explicit Plan(py::handle object);
 
@@ -47,6 +58,10 @@ struct Plan {
   };
 
   PlanKind kind;
+  // Set if it serves a bucket of sizes.
+  std::shared_ptr<const Formula> formula;
+  // Of a Pad.
+  std::vector<std::pair<int, std::vector<int64_t>>> bounds;
   // Of a Redirect.
   PyRef kernel;
   // Of a Split.
@@ -67,18 +82,17 @@ struct Plan {
   std::vector<Geometry> created;
   std::vector<Output> outputs;
   std::vector<Return> returns;
-  // The true sizes of padded dimensions.
-  std::vector<uint32_t> sizes;
-  bool is_padded = false, is_provisional = false;
+  std::vector<uint32_t> words;
+  std::vector<int64_t> left_exact;
+  bool is_padded = false;
 
   bool is_pointwise = false;
   // Of a replay, whose program guards these outputs, and can guard no other.
   std::optional<std::vector<int>> guarded_tensors;
   // Whether the planner was free to start padding.
   bool may_seek_padding = false;
-  // The tape's mutex guards these: the numbers that last passed, and when the plan was used.
+  // The numbers that last passed. The tape's mutex guards them.
   mutable std::vector<c10::Scalar> accepted_numbers;
-  mutable uint64_t iterations_used = 0, last_iteration = 0;
 
  private:
   void parse_record(py::handle record);

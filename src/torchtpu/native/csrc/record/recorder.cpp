@@ -4,7 +4,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/native/Resize.h>
-#include <c10/util/flat_hash_map.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/jit/frontend/tracer.h>
@@ -17,158 +17,45 @@
 #include "launch/backward.h"
 #include "launch/failures.h"
 #include "launch/launcher.h"
-#include "record/call.h"
 #include "record/doubt.h"
+#include "record/formula.h"
 #include "record/known.h"
+#include "record/lookup.h"
 
 namespace torchtpu {
 namespace {
 
-constexpr size_t kViewsPerGeneration = 32768, kPlansPerGeneration = 8192, kVerdictsPerGeneration = 4096;
-// Each size has its own padded plans, which are small, since they share their steps.
-constexpr size_t kPaddedPlansPerGeneration = 16384;
-constexpr uint64_t kIterationsOfSettledPlan = 16;
+constexpr size_t kVerdictsPerGeneration = 4096;
 
-// These are guarded by the tape's mutex.
-auto& view_cache = immortal<Cache<View>>(kViewsPerGeneration);
-auto& plan_cache = immortal<Cache<std::shared_ptr<const Plan>>>(kPlansPerGeneration);
-auto& padded_plan_cache = immortal<Cache<std::shared_ptr<const Plan>>>(kPaddedPlansPerGeneration);
-auto& host_work_cache = immortal<Cache<bool>>(kVerdictsPerGeneration);
+// Guarded by the tape's mutex.
+auto& known_verdicts = immortal<Cache<bool>>(kVerdictsPerGeneration);
 
-Padding padding_policy() {
-  if (drops_padding || settings.check_finite) return Padding::Drop;
-  const Capture* capture = Capture::current();
-  const bool may_seek = (in_graph || (capture ? capture->seeks_padding : settings.mode != Mode::Debug)) && !in_optimizer_step;
-  return std::min(settings.padding.load(), may_seek ? Padding::Seek : Padding::Keep);
-}
-
-// A tensor and its storage's buffer, copied out so that Python can be asked without the tape's mutex.
-struct UnseenView {
-  Key key;
-  const at::Tensor* tensor;
-  BufferType buffer;
-  bool is_blank;
-
-  py::object to_python() const {
-    using namespace py::literals;
-    return protocol("ViewRequest")("dtype"_a = tensor->scalar_type(), "sizes"_a = shape_to_python(tensor->sizes()),
-                                   "strides"_a = shape_to_python(tensor->strides()), "offset"_a = tensor->storage_offset(),
-                                   "is_conj"_a = tensor->is_conj(), "is_neg"_a = tensor->is_neg(),
-                                   "buffer"_a = buffer.to_python(), "is_blank"_a = is_blank);
-  }
-};
-
-// What a call's device tensors hold right now. Valid while the tape's mutex is held.
-struct Operands {
-  explicit Operands(const Call& call) : key(call.key) {
-    std::optional<ska::flat_hash_map<const Cell*, int>> first_use;
-    if (call.tensors.size() > 16) first_use.emplace(2 * call.tensors.size());
-    for (const at::Tensor* tensor : call.tensors) {
-      Cell& cell = cell_of(*tensor);
-      const int index = cells.size();
-      cells.push_back(&cell);
-      const int first =
-          first_use ? first_use->emplace(&cell, index).first->second : std::ranges::find(cells, &cell) - cells.begin();
-      aliases.push_back(first);
-      if (cell.value && cell.value->staged.defined()) {
-        staged = tensor;
-        return;
-      }
-      if (cell.value && cell.value->is_replicated) padding = std::min(padding, Padding::Keep);
-      Key geometry = view_key(*tensor, cell);
-      views.push_back(view_cache.find(geometry));
-      if (!views.back()) unseen.push_back({std::move(geometry), tensor, cell.type, !cell.value});
-      else key.add({views.back()->digest, first, tensor->storage_offset() - call.tensors[first]->storage_offset()});
-    }
-    key.push_back(padding == Padding::Seek ? stated_bounds << 2 | 2 : static_cast<int64_t>(padding));
-  }
-
-  static Key view_key(const at::Tensor& tensor, const Cell& cell) {
-    Key key;
-    key.add({cell.value == nullptr, static_cast<int64_t>(cell.type.dtype), static_cast<int64_t>(tensor.scalar_type()),
-             tensor.is_conj(), tensor.is_neg(), tensor.storage_offset(), tensor.dim(),
-             static_cast<int64_t>(cell.type.shape.size())});
-    key.add(tensor.sizes());
-    key.add(tensor.strides());
-    key.add(cell.type.shape);
-    key.add(cell.type.bounds);
-    return key;
-  }
-
-  Key key;
-  c10::SmallVector<Cell*, 8> cells;
-  c10::SmallVector<const View*, 8> views;
-  c10::SmallVector<int, 8> aliases;
-  std::vector<UnseenView> unseen;
-  const at::Tensor* staged = nullptr;
-  Padding padding = padding_policy();
-};
-
-void learn_views(const std::vector<UnseenView>& unseen) {
-  std::vector<View> views;
-  {
-    PlanningScope scope;
-    for (const UnseenView& view : unseen) views.emplace_back(hooks().describe_view(view.to_python()));
-  }
-  std::lock_guard lock(tape.mutex);
-  view_cache.make_room();
-  for (size_t i = 0; i < views.size(); ++i) view_cache.insert(unseen[i].key, std::move(views[i]));
-}
-
-std::shared_ptr<const Plan> find_plan(const Key& key) {
-  const auto* found = plan_cache.find(key);
-  if (!found) found = padded_plan_cache.find(key);
-  if (!found || ((*found)->is_provisional && (*found)->last_iteration != counters.iteration)) return nullptr;
-  return *found;
-}
-
-// The plan is kept, unless it is a Retry.
-void learn_plan(const c10::OperatorHandle& op, const torch::jit::Stack& stack, const Call& call,
-                const Operands& operands, std::unique_lock<std::mutex>& lock) {
-  using namespace py::literals;
-  std::vector<PyRef> accesses;
-  for (const View* view : operands.views) accesses.push_back(view->object);
-  tape.count_finished_backward();
-  lock.unlock();
-  std::shared_ptr<Plan> plan;
-  {
-    PlanningScope scope;
-    py::list views;
-    for (size_t i = 0; i < accesses.size(); ++i) views.append(py::make_tuple(handle(accesses[i]), operands.aliases[i]));
-    plan = std::make_shared<Plan>(hooks().make_plan(protocol("PlanRequest")(
-        "op"_a = python_operator(op), "arguments"_a = python_arguments(op.schema(), stack), "views"_a = views,
-        "operand_leaves"_a = std::vector<int>(call.operand_leaves.begin(), call.operand_leaves.end()),
-        "precision"_a = enum_to_python(call.precision), "check_finite"_a = call.check_finite,
-        "padding"_a = enum_to_python(operands.padding))));
-  }
-  if (plan->kind == PlanKind::Retry) return;
-  plan->is_pointwise = op.hasTag(at::Tag::pointwise);
-  plan->may_seek_padding = operands.padding == Padding::Seek;
-  lock.lock();
-  plan->last_iteration = counters.iteration;
-  auto& cache = plan->is_padded ? padded_plan_cache : plan_cache;
-  cache.make_room();
-  cache.insert(operands.key, std::move(plan));
+// A mark's bound may span sizes on both sides of the host's limit, and must still compile once.
+bool has_marked_size(const Call& call) {
+  const auto is_marked = [](int64_t size) { return lengths.contains(size) && lengths[size] > 0; };
+  return std::ranges::any_of(call.tensors, [&](const at::Tensor* tensor) { return std::ranges::any_of(tensor->sizes(), is_marked); }) ||
+         std::ranges::any_of(call.integers, [&](const Call::Integer& integer) { return is_marked(call.key[integer.in_key]); });
 }
 
 // For a call whose inputs are known.
-bool is_host_work(const c10::OperatorHandle& op, const torch::jit::Stack& stack, const Call& call) {
+bool may_compute_known(const c10::OperatorHandle& op, const torch::jit::Stack& stack, const Call& call) {
   Key key = call.key;
   for (const at::Tensor* tensor : call.tensors) {
     key.add({static_cast<int64_t>(tensor->scalar_type()), tensor->dim()});
-    key.add(tensor->sizes());
+    for (int64_t size : tensor->sizes()) key.push_back(size ? std::bit_ceil<uint64_t>(size) : 0);
   }
   std::unique_lock lock(tape.mutex);
-  if (const bool* verdict = host_work_cache.find(key)) return *verdict;
+  if (has_marked_size(call)) return false;
+  if (const bool* verdict = known_verdicts.find(key)) return *verdict;
   lock.unlock();
   bool verdict;
   {
     PlanningScope scope;
-    verdict = hooks().is_host_work(python_operator(op), python_arguments(op.schema(), stack)).cast<bool>();
+    verdict = hooks().may_compute_known(python_operator(op), python_arguments(op.schema(), stack)).cast<bool>();
   }
   lock.lock();
-  host_work_cache.make_room();
-  host_work_cache.insert(key, verdict);
+  known_verdicts.make_room();
+  known_verdicts.insert(key, verdict);
   return verdict;
 }
 
@@ -196,8 +83,10 @@ void append_wide(Scalars& scalars, uint64_t number) {
 
 Scalars pack_scalars(const c10::OperatorHandle& op, const Plan& plan, const Call& call, const Operands& operands) {
   Scalars scalars;
-  for (const View* view : operands.views) scalars.words.append(view->starts.begin(), view->starts.end());
-  scalars.words.append(plan.sizes.begin(), plan.sizes.end());
+  if (!plan.formula) {
+    for (const View* view : operands.views) scalars.words.append(view->starts.begin(), view->starts.end());
+  }
+  scalars.words.append(plan.words.begin(), plan.words.end());
   for (size_t i = 0; i < plan.numbers.size(); ++i) {
     const auto [packed_as, lowest, highest, may_be_non_finite] = plan.numbers[i];
     const double number = call.numbers[i].toDouble();
@@ -337,20 +226,6 @@ uint64_t ambient_settings() {
                     context.userEnabledOverrideableSDP(), torch::autograd::AnomalyMode::is_enabled()});
 }
 
-void forget_unsettled_plans() {
-  std::lock_guard lock(tape.mutex);
-  const auto is_unsettled = [](const auto& plan) {
-    return plan->may_seek_padding && plan->iterations_used < kIterationsOfSettledPlan;
-  };
-  plan_cache.erase_if(is_unsettled);
-  padded_plan_cache.erase_if(is_unsettled);
-}
-
-void forget_host_work() {
-  std::lock_guard lock(tape.mutex);
-  host_work_cache.clear();
-}
-
 void Recorder::describe(const c10::OperatorHandle& op) {
   PlanningScope scope;
   std::vector<Parameter> parameters;
@@ -395,21 +270,31 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
   watch_backward();
   const auto arguments = torch::jit::last(*stack, parameters_.size());
   const Call call(this, arguments, parameters_, !is_pointwise_);
-  if (are_known(call.tensors) && is_host_work(op, *stack, call) && compute_known(op, *stack)) return limit_undos();
+  if (are_known(call.tensors) && may_compute_known(op, *stack, call) && compute_known(op, *stack)) return limit_undos();
 
   // Whatever needs Python happens without the mutex, after which the cells are read again.
   std::optional<bool> is_repeat;
+  decltype(Plan::bounds) tried_bounds;
   for (bool has_checked_numbers = false;;) {
     std::unique_lock lock(tape.mutex);
     Operands operands(call);
-    if (operands.staged || !operands.unseen.empty()) {
+    if (operands.staged) {
       lock.unlock();
-      operands.staged ? upload_staged(*operands.staged) : learn_views(operands.unseen);
+      upload_staged(*operands.staged);
       continue;
     }
-    const std::shared_ptr<const Plan> plan = find_plan(operands.key);
+    const std::shared_ptr<const Plan> plan = find_plan(call, operands);
     if (!plan) {
-      learn_plan(op, *stack, call, operands, lock);
+      learn(op, *stack, call, operands, lock);
+      continue;
+    }
+    if (plan->kind == PlanKind::Pad) {
+      lock.unlock();
+      if (plan->bounds == tried_bounds) {  // They cannot be padded here, or would be too large.
+        const auto restore = c10::make_scope_exit([did = std::exchange(drops_padding, true)] { drops_padding = did; });
+        return (*this)(op, {}, stack);
+      }
+      for (const auto& [tensor, bounds] : tried_bounds = plan->bounds) pad_buffer(*call.tensors[tensor], bounds);
       continue;
     }
     if (plan->kind == PlanKind::Redirect) {
@@ -438,9 +323,6 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
       continue;
     }
 
-    const uint64_t iteration = counters.iteration.load(std::memory_order_relaxed);
-    plan->iterations_used += std::exchange(plan->last_iteration, iteration) != iteration;
-
     c10::SmallVector<at::Tensor, 2> created;
     for (const auto& [dtype, sizes, strides] : plan->created) {
       created.push_back(at::detail::empty_strided_generic(
@@ -453,6 +335,9 @@ void Recorder::operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, to
       Capture* capture = Capture::current();
       if (capture) append_to_capture(*capture, plan, std::move(scalars), call, arguments, operands.cells, is_repeat == true);
       else is_due = append_node(plan, std::move(scalars), call, operands.cells, is_repeat == true);
+      if (plan->is_padded || is_forward_pass(call)) {
+        for (const Cell* cell : operands.cells) note_forward_bounds(cell->type);
+      }
     }
     // The mutex orders these, so no atomic addition is needed.
     counters.ops.store(counters.ops.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);

@@ -29,9 +29,4 @@ class Recorder final : public c10::OperatorKernel {
 // A hash of this thread's settings that change what the same Python records.
 uint64_t ambient_settings();
 
-// Has ops planned again, except those that a steady loop keeps using as they are.
-void forget_unsettled_plans();
-// Has Python asked again which calls the host may work out.
-void forget_host_work();
-
 }  // namespace torchtpu

@@ -33,8 +33,6 @@ inline thread_local bool in_graph = false;
 inline thread_local bool drops_padding = false;
 // Its tensors have the shapes of parameters, which do not vary.
 inline thread_local bool in_optimizer_step = false;
-// Names the bounds that a compiled graph has stated for its next op, on which that op's plan depends.
-inline thread_local int64_t stated_bounds = 0;
 
 struct Counters {
   std::atomic<int64_t> ops, launches, syncs, host_ops;

@@ -1,0 +1,317 @@
+"""Plans calls on values that exist only within one step, and joins their steps into that one."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from jax import Array
+from torch._ops import OpOverload
+
+from torchtpu.graph import views
+from torchtpu.graph.rules import rule_for
+from torchtpu.graph.signature import Signature, describe_parameters
+from torchtpu.graph.step import Step, Traced
+from torchtpu.graph.views import Geometry, abstract, with_padding
+from torchtpu.native.protocol import (
+    BufferType,
+    Number,
+    Precision,
+    Record,
+    TensorNumber,
+    ViewRequest,
+)
+from torchtpu.ops.kit.context import OFFSET_PER_DRAW
+from torchtpu.ops.kit.numerics import cast
+from torchtpu.ops.kit.table import Unsupported
+from torchtpu.ops.kit.trees import leaves, map_leaves
+from torchtpu.planning import planner
+from torchtpu.runtime import client
+from torchtpu.runtime.digest import digest
+from torchtpu.runtime.dtypes import jax_dtype
+from torchtpu.shapes import padded_plans
+from torchtpu.shapes.choosing import FreeSize
+from torchtpu.shapes.formulas import is_tracked, pinned, value_of
+
+_WORD, _WIDE = np.dtype(np.int32), np.dtype(np.int64)
+
+
+class CannotJoin(Exception):
+    """The graph needs the recorder for some op, though its sizes may well be padded."""
+
+
+@dataclasses.dataclass(eq=False)
+class Storage:
+    buffer: BufferType
+    # As in a program. None while it is blank.
+    slot: int | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """A tensor. Its numbers are tracked, unless they are the same in every call."""
+
+    storage: Storage
+    view: Geometry
+    offset: int = 0
+
+    @classmethod
+    def blank(cls, view: Geometry) -> "Value":
+        return cls(Storage(view.buffer_type), view)
+
+    def request(self, change: Callable[[Any], Any] = lambda number: number) -> ViewRequest:
+        dtype, sizes, strides = map_leaves(change, (*self.view,))
+        buffer = self.storage.buffer._replace(shape=map_leaves(change, self.storage.buffer.shape))
+        is_blank = self.storage.slot is None
+        return ViewRequest(
+            dtype, sizes, strides, change(self.offset), False, False, buffer, is_blank
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Passed:
+    """One of the scalar operands of the whole, as a 0-d CPU tensor or as a Python number."""
+
+    position: int
+    example: Any
+
+
+class _Part(NamedTuple):
+    step: Step
+    slots: Sequence[int]
+    # For each of its scalars: a constant, or their kind among the whole's and a position there.
+    scalars: Sequence[int | tuple[str, int]]
+    scopes: tuple[str, ...]
+
+
+class Joiner:
+    def __init__(
+        self, on_device: torch.Tensor, precision: Precision, canonical: Callable[[Any], Any]
+    ) -> None:
+        self._on_device, self._precision, self._canonical = on_device, precision, canonical
+        self._parts: list[_Part] = []
+        self._slot_count = self._draws = 0
+        # By the position of each in its formula.
+        self._words: dict[int, Any] = {}
+        self._number_checks: list[tuple[Callable[..., None], Sequence[int]]] = []
+        self._plans: dict[Hashable, tuple[Record, list[Any]]] = {}
+        # Of the graph's current node: its scopes, and by their values the bounds of its sizes.
+        self.scopes: tuple[str, ...] = ()
+        self.bounds: dict[int, int] = {}
+
+    def call(self, op: OpOverload, arguments: Sequence[Any]) -> list[Any]:
+        """Takes all the arguments in the schema's order, and gives the results as a flat list."""
+        tensors = [leaf for leaf in leaves(arguments) if isinstance(leaf, Value)]
+        storages = [tensor.storage for tensor in tensors]
+        aliases = [*map(storages.index, storages)]
+        key = op, (*aliases,), (*self.bounds.items(),), _hashable(arguments)
+        if key not in self._plans:
+            self._plans[key] = self._plan(op, arguments, tensors, aliases)
+        record, numbers = self._plans[key]
+        tensors += [Value.blank(Geometry(g.dtype, g.sizes, g.strides)) for g in record.created]
+        if isinstance(record.step, Step):
+            slots: Any = [tensors[number].storage.slot for number in record.inputs]
+            scalars = [*map(self._scalar, [*record.words, *numbers])]
+            scalars += [("seed", 0), ("offset", self._draws)] if record.step.draws else []
+            self._parts.append(_Part(record.step, slots, scalars, self.scopes))
+            self._draws += record.step.draws
+        for number, buffer in zip(record.outputs, record.output_types, strict=True):
+            storage = tensors[number].storage
+            storage.buffer = buffer._replace(shape=map_leaves(self._canonical, buffer.shape))
+            storage.slot, self._slot_count = self._slot_count, self._slot_count + 1
+        returned = (x for item in record.returns for x in (item if type(item) is list else [item]))
+        return [tensors[x.tensor] if isinstance(x, TensorNumber) else x for x in returned]
+
+    def _plan(
+        self, op: OpOverload, arguments: Sequence[Any], tensors: Sequence[Value], aliases: list[int]
+    ) -> tuple[Record, list[Any]]:
+        """With the numbers that are its operands. A constant is none."""
+        pairs = zip(arguments, describe_parameters(op), strict=True)
+        flat = [(leaf, special) for value, special in pairs for leaf in leaves(value)]
+        operands = {
+            position: leaf
+            for position, (leaf, special) in enumerate(flat)
+            if isinstance(leaf, Passed)
+            or (is_tracked(leaf) and not (special is None or leaf in special))
+        }
+
+        def example(leaf: Any) -> Any:
+            if isinstance(leaf, Value | Passed):
+                return self._on_device if isinstance(leaf, Value) else leaf.example
+            return value_of(leaf)
+
+        plain = [views.describe(tensor.request(value_of)).access for tensor in tensors]
+        given = map_leaves(example, arguments)
+        signature = Signature(rule_for(op), given, [*zip(plain, aliases, strict=True)], [*operands])
+        located = [views.describe(tensor.request()) for tensor in tensors]
+        record = self._record(signature, arguments, [each.access for each in located], operands)
+        if isinstance(record.step, Step) and record.step.collectives:
+            raise CannotJoin("it has a collective")
+        self._check_numbers(record, [*operands.values()])
+        starts = [start for each in located for start in each.starts]
+        words = [*starts, *(self._canonical(size) for size in record.words)]
+        return dataclasses.replace(record, words=words), [*operands.values()]
+
+    def _record(
+        self,
+        signature: Signature,
+        arguments: Sequence[Any],
+        accesses: Sequence[views.Access],
+        operands: dict[int, Any],
+    ) -> Record:
+        positions, metas = itertools.count(), iter(leaves(signature.arguments))
+        integers: dict[str, list[Any]] = {}
+
+        def for_rule(name: str, leaf: Any) -> Any:
+            is_integer, meta = next(positions) not in operands and is_tracked(leaf), next(metas)
+            integers.setdefault(name, []).extend([leaf] if is_integer else [])
+            return leaf if is_integer else meta
+
+        names = [argument.name for argument in signature.rule.variant._schema.arguments]
+        pairs = zip(names, arguments, strict=True)
+        given = [map_leaves(functools.partial(for_rule, name), value) for name, value in pairs]
+        laid_out = None
+        if self.bounds or padded_plans.has_padding(signature):
+            bounds = [access.bounds or [0] * len(access.buffer.shape) for access in accesses]
+            laid_out = padded_plans.lay_out(
+                signature, given, accesses, bounds, self._bound_of, is_in_graph=True
+            )
+        if laid_out and laid_out.choice.crops:
+            raise Unsupported(f"{signature.rule.op.name()} has no rule for one of its dimensions")
+        for name in integers.keys() - (laid_out.form.replaced if laid_out else ()):
+            map_leaves(pinned, integers[name])
+        if laid_out:
+            return padded_plans.record_for(signature, laid_out, self._precision)
+        digest(accesses)  # Pins them.
+        return planner.exact_plan(signature, self._precision, check_finite=False)
+
+    def _bound_of(self, free: FreeSize) -> int:
+        return self.bounds.get(value_of(free.size), 0) if is_tracked(free.size) else 0
+
+    def _check_numbers(self, record: Record, numbers: Sequence[Any]) -> None:
+        for number, (_, lowest, highest, _) in zip(numbers, record.numbers, strict=True):
+            if is_tracked(number):
+                if record.check_numbers or not max(lowest, 0) <= number <= min(highest, 2**31 - 1):
+                    raise CannotJoin("it checks a size as a number")
+            elif lowest > -torch.finfo(torch.float32).max:
+                raise CannotJoin("it checks the range of a number")
+        if record.check_numbers:
+            self._number_checks.append((record.check_numbers, [n.position for n in numbers]))
+
+    def _scalar(self, number: Any) -> int | tuple[str, int]:
+        if isinstance(number, Passed):
+            return "number", number.position
+        if not is_tracked(number):
+            return int(number)
+        self._words.setdefault(number.position, number)
+        return "word", [*self._words].index(number.position)
+
+    def record(
+        self,
+        inputs: dict[int, BufferType],
+        outputs: dict[int, Storage],
+        numbers: Sequence[Number],
+        **results: Any,
+    ) -> Record:
+        """By the numbers of the whole call's tensors. Tensor `n` came in at the slot `-1 - n`."""
+        used = {slot for part in self._parts for slot in part.slots}
+        read = [number for number in inputs if -1 - number in used]
+        slots: Any = [storage.slot for storage in outputs.values()]
+        steps = [part.step for part in self._parts]
+        types = [_WORD] * len(self._words) + [jax_dtype(number.packed_as) for number in numbers]
+        types += [_WIDE, _WIDE] if self._draws else []
+        input_types = [_stored(inputs[number]) for number in read]
+        run = functools.partial(_run, self._parts, read, slots, len(self._words))
+        step = Step(
+            name="region",
+            digest=digest([(p.step.digest, *p[1:]) for p in self._parts], slots, types, [*outputs]),
+            traced=functools.cache(functools.partial(_trace, run, steps, input_types, types)),
+            input_types=input_types,
+            output_types=[_stored(storage.buffer) for storage in outputs.values()],
+            overwritten_inputs=[read.index(n) if n in read else -1 for n in outputs],
+            scalar_types=types,
+            scalars_used=[True] * len(types),
+            checks=[check for each in steps for check in each.checks],
+            draws=self._draws,
+            runs_alone=True,
+            host_on_tpu=next((each.host_on_tpu for each in steps if each.host_on_tpu), None),
+        )
+        checks = self._number_checks
+        return Record(
+            step=step if outputs or step.checks else None,
+            inputs=read,
+            outputs=[*outputs],
+            output_types=[storage.buffer for storage in outputs.values()],
+            numbers=numbers,
+            check_numbers=functools.partial(_check_all, checks) if checks else None,
+            words=[*self._words.values()],
+            is_padded=True,
+            **results,
+        )
+
+
+def _hashable(value: Any) -> Hashable:
+    """Without pinning anything."""
+    if isinstance(value, Value):
+        return _hashable(value.request())
+    if isinstance(value, list | tuple):
+        return (*map(_hashable, value),)
+    has_position = is_tracked(value) or isinstance(value, Passed)
+    return (value.position if has_position else repr(value)), type(value).__name__
+
+
+def _stored(buffer: BufferType) -> BufferType:
+    return with_padding(buffer._replace(shape=map_leaves(value_of, buffer.shape)))
+
+
+def _check_all(checks: Sequence[Any], numbers: Sequence[float]) -> None:
+    for check, positions in checks:
+        check([numbers[position] for position in positions])
+
+
+def _run(
+    parts: Sequence[_Part],
+    read: Sequence[int],
+    outputs: Sequence[int],
+    word_count: int,
+    inputs: Sequence[Array],
+    scalars: Sequence[Array],
+) -> list[Array]:
+    values = {-1 - number: array for number, array in zip(read, inputs, strict=True)}
+    slots, passed = itertools.count(), list[Array]()
+
+    def scalar(source: int | tuple[str, int], dtype: np.dtype) -> Any:
+        if isinstance(source, int):
+            return np.array(source, dtype)
+        kind, position = source
+        if kind in ("seed", "offset"):
+            return scalars[-2] if kind == "seed" else scalars[-1] + OFFSET_PER_DRAW * position
+        return cast(scalars[position + word_count * (kind == "number")], dtype)
+
+    for step, own_slots, sources, scopes in parts:
+        typed = itertools.compress(zip(sources, step.scalar_types, strict=True), step.scalars_used)
+        with jax.named_scope("/".join([*scopes, step.name])):
+            results, verdicts = step(
+                *map(values.__getitem__, own_slots), *itertools.starmap(scalar, typed)
+            )
+        values |= {next(slots): result for result in results}
+        passed += verdicts
+    return [values[slot] for slot in outputs] + passed
+
+
+def _trace(
+    run: Callable[..., Any],
+    steps: Sequence[Step],
+    input_types: Sequence[BufferType],
+    scalar_types: Sequence[np.dtype],
+) -> Traced:
+    for step in steps:
+        step.traced()
+    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in scalar_types]
+    with client.pinned_settings():
+        closed = jax.make_jaxpr(run)([abstract(buffer) for buffer in input_types], scalars)
+    return Traced(closed.jaxpr, closed.consts)
