@@ -277,3 +277,10 @@ def test_a_gradient_does_not_take_a_width_for_the_rows_of_a_batch():
         assert (bounds(grad), grad.sum().item()) == ([], 3 * 60 * length)
 
     assert [compiles_of(step, length) for length in (20, 29, 18, 23)][2:] == [0, 0]
+
+
+def test_neither_flags_nor_a_batch_are_taken_for_a_length():
+    flags = torch.zeros(1, 5, dtype=torch.bool, device="tpu")
+    assert bounds(flags * torch.ones(1, 5, device="tpu")) == []
+    (torch.ones(2, 6, dtype=torch.long).to("tpu") * 0.5).cpu()
+    assert bounds(torch.ones(6, 3, 7, device="tpu")) == []

@@ -58,7 +58,9 @@ class Place:
         base = tensor if tensor._base is None else tensor._base
         is_new = is_upload or (access.is_blank and not self._caller.modules)
         inputs = [base.size(dim) for dim in policy.input_axes(base.dtype, base.dim())]
-        inputs = [size for size in inputs if size > 1 and is_new]
+        # A mask's length is known from its upload. Other flags, such as those of beams, are none.
+        is_flags = base.dtype == torch.bool and policy.setting() is not policy.Setting.ALWAYS
+        inputs = [n for n in inputs if n > 1 and is_new and (not is_flags or n in policy.lengths)]
         sizes = [*map(formulas.value_of, shape)]
         may_be_input = inputs or (is_upload and not policy.lengths.keys().isdisjoint(sizes))
         is_input = may_be_input and not self._caller.is_models_own(tensor)
@@ -105,7 +107,9 @@ class Place:
             _outdated.update(history.exact)
             history.exact.clear()
         length = policy.lengths.get(size)
-        may_follow = is_ids or (free.may_be_length and size not in history.exact)
+        is_batch = free.is_batch and not free.may_count_rows
+        may_be_length = free.may_be_length and not (is_batch and policy.pads_only_lengths(size))
+        may_follow = is_ids or (may_be_length and size not in history.exact)
         if not (length and (history.varies or (length.spreads and may_follow))):
             return self._bucket(free, history) if history.varies else self._exact(size, history)
         if length.bound or not (is_ids or history.varies):

@@ -63,6 +63,11 @@ def input_axes(dtype: torch.dtype, rank: int) -> range:
     return range({0: 0, 1: 0, 3: 2}.get(rank, 1))
 
 
+def pads_only_lengths(size: int) -> bool:
+    """Whether a batch of this size is left alone, although ids have had it as their length."""
+    return _setting is not Setting.ALWAYS and not (size in lengths and lengths[size].bound)
+
+
 def note_ids(batch: int, length: int) -> None:
     sizes = [size for size in (batch * (_setting is Setting.ALWAYS), length) if size > 1]
     if all(size in lengths for size in sizes) or not callers.current().is_building_module:
