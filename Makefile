@@ -113,3 +113,4 @@ bench-shapes: install
 
 bench-start: install
 	$(BIN)/python -m benchmarks.start
+	$(BIN)/python -m benchmarks.depth

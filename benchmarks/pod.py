@@ -1,4 +1,4 @@
-"""python -m benchmarks.pod: lower a captured FSDP2 step of an 8B Llama for 256 v6e chips.
+"""python -m benchmarks.pod: lower captured FSDP2 steps of two Llamas for 256 v6e chips.
 
 This process poses as rank 0. No weight exists, and nothing runs.
 """
@@ -25,6 +25,15 @@ LLAMA_8B = LlamaConfig(
     intermediate_size=14336,
     num_hidden_layers=32,
     num_attention_heads=32,
+    num_key_value_heads=8,
+    use_cache=False,
+)
+LLAMA_70B = LlamaConfig(
+    vocab_size=128256,
+    hidden_size=8192,
+    intermediate_size=28672,
+    num_hidden_layers=80,
+    num_attention_heads=64,
     num_key_value_heads=8,
     use_cache=False,
 )
@@ -77,30 +86,42 @@ def captured_launches(config, tokens):
 
 
 def collectives_in(launches):
-    """How many there are of each kind, by the size of their replica group."""
-    text = launches.target.text_of(launches.function)
+    """How many its distinct programs have of each kind, by the size of their replica group."""
+    programs = [*launches.stages.values()] or [launches]
+    text = "".join(each.target.text_of(each.function) for each in programs)
     found = re.findall(r'"stablehlo\.(\w+)".*replica_groups = .*? : tensor<1x(\d+)xi64>', text)
     return collections.Counter(found)
 
 
-def main():
-    pose_as_first_of(CHIPS)
-    launches, held = captured_launches(LLAMA_8B, TOKENS)
+def figures_of(config):
+    launches, held = captured_launches(config, TOKENS)
     (step,), verdict = launches.program.steps, launches.verdict
     assert not verdict.refusal, verdict.refusal
-    rows = [["Programs in a step", "1"], ["Ops in it", f"{len(step.parts):,}"]]
+    compiled = sum(len(stage.program.steps) for stage in launches.stages.values())
+    rows = {
+        "Launches in a step": str(len(launches.chain.links)),
+        "Distinct programs": str(len(launches.stages)),
+        "Ops in a step": f"{len(step.parts):,}",
+        "Ops in those programs": f"{compiled:,}",
+    }
     kinds = collections.Counter(text.split()[0] for text, _ in step.collectives)
-    for (kind, ranks), _ in collectives_in(launches).items():
-        rows.append([f"`{kind}`s in it, each over {ranks} replicas", str(kinds[kind])])
+    for kind, ranks in collectives_in(launches):
+        rows[f"`{kind}`s in a step, each over {ranks} replicas"] = str(kinds[kind])
     sizes = {
         "Weights and optimizer state": held,
         "Temporaries": verdict.temporary_bytes,
         "Peak": launches.peak_bytes,
         "A v6e has": launches.target.chip.hbm_bytes,
     }
-    rows += [[f"{name}, GiB for each chip", f"{n / 2**30:.2f}"] for name, n in sizes.items()]
-    level = launches.target.level.value
-    text = f"At commit {figures.commit()}, {level}.\n\n{figures.table(['', 'Figure'], rows)}"
+    rows |= {f"{name}, GiB for each chip": f"{n / 2**30:.2f}" for name, n in sizes.items()}
+    return rows, launches.target.level.value
+
+
+def main():
+    pose_as_first_of(CHIPS)
+    (small, level), (large, _) = map(figures_of, (LLAMA_8B, LLAMA_70B))
+    table = figures.table(["", "8B", "70B"], [[name, small[name], large[name]] for name in small])
+    text = f"At commit {figures.commit()}, {level}.\n\n{table}"
     figures.fill(Path(__file__).parent.parent / "docs" / "distributed.md", text, "pod")
 
 

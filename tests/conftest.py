@@ -7,6 +7,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("TORCH_TPU_HOST_FALLBACK", "error")
 os.environ["TORCH_TPU_CACHE_DIR"] = _programs = tempfile.mkdtemp(prefix="torchtpu-tests-")
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{_programs}-graphs"
 
 import pytest
 import torch
@@ -56,4 +57,5 @@ def _fresh_start():
 
 def pytest_unconfigure():
     torch.tpu.wait_for_compiles()
-    shutil.rmtree(_programs, ignore_errors=True)
+    for folder in (_programs, f"{_programs}-graphs"):
+        shutil.rmtree(folder, ignore_errors=True)

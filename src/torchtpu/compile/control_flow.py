@@ -1,4 +1,4 @@
-"""Runs a graph's higher-order ops: `cond`, `while_loop`, and random ops that are replayed."""
+"""Runs a graph's higher-order ops: `cond`, `while_loop`, `scan`, and replayed random ops."""
 
 import contextlib
 import dataclasses
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 from torch import fx
+from torch._higher_order_ops.scan import scan_op
 from torch._ops import HigherOrderOperator
 from torch._prims import rng_prims
 from torch.utils._python_dispatch import _get_current_dispatch_mode, _pop_mode_temporarily
@@ -24,6 +25,7 @@ from torchtpu.ops.kit import context
 from torchtpu.ops.kit.trees import leaves
 
 Graph = Callable[..., Any]
+NESTED, SCAN = torch.ops.higher_order.invoke_subgraph, scan_op
 
 
 def evaluate(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
@@ -118,6 +120,17 @@ def _while_loop(
     return [interpreter.new(array) for array in results]
 
 
+def _scan(interpreter: Interpreter, body: Any, carried: Any, stacks: Any, fixed: Any) -> Any:
+    step = _as_function(interpreter, body, [*carried, *stacks, *fixed])
+    first, rows, constants = (_arrays(interpreter, part) for part in (carried, stacks, fixed))
+
+    def iterate(state: list[Array], row: list[Array]) -> tuple[list[Array], list[Array]]:
+        results = step([*state, *row, *constants])
+        return results[: len(state)], results[len(state) :]
+
+    return [*map(interpreter.new, leaves(lax.scan(iterate, first, rows)))]
+
+
 def place_random_states(graph: fx.Graph) -> None:
     """PyTorch takes a saved state for a CPU tensor, which would keep its ops out of regions."""
     for node in graph.nodes:
@@ -135,8 +148,7 @@ def place_random_states(graph: fx.Graph) -> None:
 
 def replay_in_nested_regions(module: fx.GraphModule) -> None:
     """PyTorch calls the body of a `nested_compile_region` as it is."""
-    nested = torch.ops.higher_order.invoke_subgraph
-    for call in module.graph.find_nodes(op="call_function", target=nested):
+    for call in module.graph.find_nodes(op="call_function", target=NESTED):
         body = getattr(module, call.args[0].target)
         for node in body.graph.nodes:
             node.target = WITH_RANDOM_STATE.get(node.target, node.target)
@@ -201,6 +213,7 @@ def is_higher_order(target: Any) -> bool:
 TRACED: dict[Any, Graph] = {
     torch.ops.higher_order.cond: _cond,
     torch.ops.higher_order.while_loop: _while_loop,
+    SCAN: _scan,
 }
 # PyTorch's own versions know only its built-in devices.
 WITH_RANDOM_STATE: dict[Any, Graph] = {

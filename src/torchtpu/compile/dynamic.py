@@ -1,18 +1,18 @@
-"""Plans a region with symbolic sizes as one step on padded buffers, which serves a bucket.
+"""Plans a region op by op, as one step. With symbolic sizes that is padded, and serves a bucket.
 
 Each op is planned as in eager code, and all write one formula. Views come from Dynamo's own sizes
 and strides, so a tensor that is viewed first gets the layout that Dynamo assumed.
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from torchtpu.compile import composites, numbers, scopes, strides
+from torchtpu.compile import composites, control_flow, numbers, scanning, scopes, strides
 from torchtpu.compile.joining import CannotJoin, Joiner, Passed, Storage, Value
 from torchtpu.graph.interpreter import is_view
 from torchtpu.graph.rules import join_arguments, rule_for
@@ -34,9 +34,11 @@ def symbolic_sizes(*nodes: fx.Node) -> list[Any]:
     return [n for t in tensors if t.device.type == "tpu" for n in t.shape if is_symbolic(n)]
 
 
-def plan(module: fx.GraphModule, signature: Signature, request: PlanRequest) -> Record | Pad:
+def plan(
+    module: fx.GraphModule, signature: Signature, request: PlanRequest, pads: bool
+) -> Record | Pad:
     try:
-        return _Planner(module, signature, request).plan()
+        return _Planner(module, signature, request, pads).plan()
     except UnknownSymbol as error:
         raise CannotJoin(f"{error} is not among its inputs' sizes") from None
 
@@ -50,8 +52,41 @@ def _lie_alike(first: Geometry, second: Geometry) -> bool:
     return all(size < 2 or one == other for size, one, other in steps)
 
 
+def _view_of_copy(node: fx.Node) -> torch.Tensor:
+    """What `t` would have given for `t_copy`, and so on."""
+    op: Any = node.target
+    name = op.overloadpacket.__name__.removesuffix("_copy")
+    view = aten.reshape.default if op is aten.view_copy.default else getattr(aten, name)
+    given: Any = fx.node.map_arg((node.args, node.kwargs), _traced)
+    mode = _traced(node).fake_mode
+    with mode, mode.shape_env.suppress_guards():
+        result = view(*given[0], **given[1])
+    if result.untyped_storage() is not given[0][0].untyped_storage():
+        raise CannotJoin(f"{op.name()} is of a tensor that it cannot view")
+    return result
+
+
+def _with_early_writes(graph: fx.Graph) -> list[fx.Node]:
+    """A graph writes its inputs last. Within its own layer's program, a write can be in place."""
+    positions: dict[fx.Node, float] = {node: at for at, node in enumerate(graph.nodes)}
+    bases, last_reads = dict[fx.Node, fx.Node](), dict[fx.Node, float]()
+    for node in graph.nodes:
+        read = [bases[given] for given in node.all_input_nodes]
+        is_part = node.target in (operator.getitem, strides.in_order)
+        is_part |= isinstance(node.target, OpOverload) and is_view(node.target)
+        bases[node] = read[0] if is_part else node
+        if node.target is aten.copy_.default and read[-1].op != "placeholder":
+            ready = (*map(positions.__getitem__, node.all_input_nodes), last_reads.get(read[0], 0))
+            positions[node] = max(ready) + 0.5
+        last_reads |= {base: max(last_reads.get(base, 0), positions[node]) for base in read}
+    return sorted(positions, key=positions.__getitem__)
+
+
 class _Planner:
-    def __init__(self, module: fx.GraphModule, signature: Signature, request: PlanRequest) -> None:
+    def __init__(
+        self, module: fx.GraphModule, signature: Signature, request: PlanRequest, pads: bool
+    ) -> None:
+        self._pads = pads
         self._graph, self._signature, self._call = module.graph, signature, TrackedCall(request)
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._traced = [*map(_traced, self._placeholders)]
@@ -73,12 +108,14 @@ class _Planner:
         ]
         padded = [{} if t is None or t.is_cpu else repadding.bounds_by_dim(t) for t in tensors]
         self._symbols = Symbols(self._traced, sizes, padded)
-        self._joiner = Joiner(on_device, request.precision, self._symbols.canonical)
+        self._joiner = Joiner(
+            on_device, request.precision, self._symbols.canonical, signature.packing(None), pads
+        )
         self._storages: dict[int, Storage] = {}
         self._values: dict[fx.Node, Any] = {}
 
     def plan(self) -> Record | Pad:
-        if bounds := self._missing_bounds():
+        if self._pads and (bounds := self._missing_bounds()):
             return padded_plans.padding_to(bounds, self._call)
         inputs: dict[int, BufferType] = {}
         for node, given in zip(self._placeholders, self._inputs, strict=True):
@@ -89,13 +126,17 @@ class _Planner:
                 self._values[node] = self._symbols.value(traced)
             else:
                 self._values[node] = pinned(given)
-        for node in self._graph.nodes:
+        has_aliases = len(inputs) < len(self._signature.tensors) - 1
+        self._run(self._graph.nodes if has_aliases else _with_early_writes(self._graph))
+        return self._finish(inputs, self._graph.output_node().args[0])
+
+    def _run(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
             if node.op == "call_function":
                 self._state_bounds(node)
                 self._values[node] = self._evaluate(node)
             elif node.op == "get_attr":
-                raise Unsupported("it has control flow")
-        return self._finish(inputs, self._graph.output_node().args[0])
+                self._values[node] = getattr(node.graph.owning_module, str(node.target))
 
     def _missing_bounds(self) -> dict[int, Sequence[int]]:
         """For the inputs that are exact along a symbolic size."""
@@ -162,7 +203,7 @@ class _Planner:
         return composites.copy(self._joiner, Value.blank(view), value)
 
     def _state_bounds(self, node: fx.Node) -> None:
-        sizes = symbolic_sizes(*node.all_input_nodes, node)
+        sizes = symbolic_sizes(*node.all_input_nodes, node) if self._pads else []
         self._joiner.scopes = scopes.of(node)
         self._joiner.bounds = {
             value_of(self._symbols.value(n)): self._symbols.bound(n) for n in sizes
@@ -181,13 +222,40 @@ class _Planner:
             return self._symbols.value(traced)
         if op is strides.in_order:
             return self._as_traced(args[0], traced)
+        if op is control_flow.SCAN:
+            return [*map(self._with_traced_sizes, self._scan(node, *args), traced)]
         if isinstance(traced, torch.SymFloat | torch.SymBool):
             raise CannotJoin("it computes a number that is no integer")
         if not isinstance(op, OpOverload):
             raise Unsupported("it has control flow, or repeats random numbers")
         if is_view(op):
             return map_leaves(lambda each: self._view(node, args[0], each), traced)
+        if torch.Tag.view_copy in op.tags and torch.is_tensor(traced):
+            view = self._view(node, args[0], _view_of_copy(node))
+            return composites.copy(self._joiner, self._blank(traced), view)
         return self._apply(op, join_arguments(op, args, kwargs), traced)
+
+    def _scan(
+        self, node: fx.Node, body: fx.GraphModule, carried: Any, stacks: Any, fixed: Any
+    ) -> list[Value]:
+        def contiguous(value: Any) -> Value:
+            if not isinstance(value, Value):
+                raise CannotJoin("a scan carries something that is no tensor")
+            dtype, sizes, _ = value.view
+            blank = Value.blank(Geometry.dense(dtype, sizes, range(len(sizes))))
+            return composites.copy(self._joiner, blank, value)
+
+        def run(given: list[Any]) -> list[Value]:
+            for placeholder, value in zip(
+                body.graph.find_nodes(op="placeholder"), given, strict=True
+            ):
+                self._values[placeholder] = value
+            self._run(body.graph.nodes)
+            self._state_bounds(node)
+            return [contiguous(self._values.get(n)) for n in leaves(body.graph.output_node().args)]
+
+        carried, stacks = ([*map(contiguous, values)] for values in (carried, stacks))
+        return scanning.scan(self._joiner, run, carried, stacks, fixed)
 
     def _view(self, node: fx.Node, base: Any, traced: torch.Tensor) -> Value:
         base_traced = _traced(node.all_input_nodes[0])
@@ -206,6 +274,8 @@ class _Planner:
             composite(self._joiner, result, dict(zip(names, arguments, strict=True)))
             return result
         rule = rule_for(op)
+        if not (rule.lowering or rule.decomposition):
+            raise CannotJoin(f"PyTorch composes {op.name()} of other ops")
         if self._joiner.bounds and not padding_rule_for(rule.op):
             if not rule.lowering:
                 raise CannotJoin(f"PyTorch composes {op.name()} of other ops")
@@ -228,6 +298,5 @@ class _Planner:
             created.append(value.view)
         first = len(self._signature.tensors)
         returns = [[TensorNumber(first + position) for position in range(len(created))]]
-        packing = self._signature.packing(None)
-        record = self._joiner.record(inputs, outputs, packing, created=created, returns=returns)
+        record = self._joiner.record(inputs, outputs, created=created, returns=returns)
         return padded_plans.with_formula(record, self._call.notes)

@@ -1,22 +1,23 @@
 """Plans calls on values that exist only within one step, and joins their steps into that one."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
-import jax
 import numpy as np
 import torch
-from jax import Array
 from torch._ops import OpOverload
 
+from torchtpu.compile import joined_steps
+from torchtpu.compile.joined_steps import OFFSET, SEED, WIDE, WORD, Part, Source
 from torchtpu.graph import views
 from torchtpu.graph.rules import rule_for
 from torchtpu.graph.signature import Signature, describe_parameters
-from torchtpu.graph.step import Step, Traced
-from torchtpu.graph.views import Geometry, abstract, with_padding
+from torchtpu.graph.step import Step
+from torchtpu.graph.views import Geometry, with_padding
 from torchtpu.native.protocol import (
     BufferType,
     Number,
@@ -25,19 +26,14 @@ from torchtpu.native.protocol import (
     TensorNumber,
     ViewRequest,
 )
-from torchtpu.ops.kit.context import OFFSET_PER_DRAW
-from torchtpu.ops.kit.numerics import cast
 from torchtpu.ops.kit.table import Unsupported
 from torchtpu.ops.kit.trees import leaves, map_leaves
 from torchtpu.planning import planner
-from torchtpu.runtime import client
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.dtypes import jax_dtype
 from torchtpu.shapes import padded_plans
 from torchtpu.shapes.choosing import FreeSize
 from torchtpu.shapes.formulas import is_tracked, pinned, value_of
-
-_WORD, _WIDE = np.dtype(np.int32), np.dtype(np.int64)
 
 
 class CannotJoin(Exception):
@@ -80,23 +76,21 @@ class Passed:
     example: Any
 
 
-class _Part(NamedTuple):
-    step: Step
-    slots: Sequence[int]
-    # For each of its scalars: a constant, or their kind among the whole's and a position there.
-    scalars: Sequence[int | tuple[str, int]]
-    scopes: tuple[str, ...]
-
-
 class Joiner:
     def __init__(
-        self, on_device: torch.Tensor, precision: Precision, canonical: Callable[[Any], Any]
+        self,
+        on_device: torch.Tensor,
+        precision: Precision,
+        canonical: Callable[[Any], Any],
+        numbers: Sequence[Number],
+        pads: bool,
     ) -> None:
+        self._numbers, self._pads = numbers, pads
         self._on_device, self._precision, self._canonical = on_device, precision, canonical
-        self._parts: list[_Part] = []
+        self._parts: list[Part] = []
         self._slot_count = self._draws = 0
         # By the position of each in its formula.
-        self._words: dict[int, Any] = {}
+        self._words: dict[Hashable, Any] = {}
         self._number_checks: list[tuple[Callable[..., None], Sequence[int]]] = []
         self._plans: dict[Hashable, tuple[Record, list[Any]]] = {}
         # Of the graph's current node: its scopes, and by their values the bounds of its sizes.
@@ -113,18 +107,29 @@ class Joiner:
             self._plans[key] = self._plan(op, arguments, tensors, aliases)
         record, numbers = self._plans[key]
         tensors += [Value.blank(Geometry(g.dtype, g.sizes, g.strides)) for g in record.created]
-        if isinstance(record.step, Step):
-            slots: Any = [tensors[number].storage.slot for number in record.inputs]
-            scalars = [*map(self._scalar, [*record.words, *numbers])]
-            scalars += [("seed", 0), ("offset", self._draws)] if record.step.draws else []
-            self._parts.append(_Part(record.step, slots, scalars, self.scopes))
-            self._draws += record.step.draws
         for number, buffer in zip(record.outputs, record.output_types, strict=True):
-            storage = tensors[number].storage
-            storage.buffer = buffer._replace(shape=map_leaves(self._canonical, buffer.shape))
-            storage.slot, self._slot_count = self._slot_count, self._slot_count + 1
+            shape = map_leaves(self._canonical, buffer.shape)
+            tensors[number].storage.buffer = buffer._replace(shape=shape)
+        if isinstance(step := record.step, Step):
+            scalars = [*map(self.scalar, [*record.words, *numbers])]
+            scalars += [SEED, (OFFSET[0], self._draws)] if step.draws else []
+            inputs, outputs = ([tensors[n] for n in x] for x in (record.inputs, record.outputs))
+            self.add(step, inputs, scalars, outputs)
         returned = (x for item in record.returns for x in (item if type(item) is list else [item]))
         return [tensors[x.tensor] if isinstance(x, TensorNumber) else x for x in returned]
+
+    def add(
+        self,
+        step: Step,
+        inputs: Sequence[Value],
+        scalars: Sequence[int | Source],
+        outputs: Sequence[Value],
+    ) -> None:
+        slots: Any = [value.storage.slot for value in inputs]
+        self._parts.append(Part(step, slots, scalars, self.scopes))
+        self._draws += step.draws
+        for value in outputs:
+            value.storage.slot, self._slot_count = self._slot_count, self._slot_count + 1
 
     def _plan(
         self, op: OpOverload, arguments: Sequence[Any], tensors: Sequence[Value], aliases: list[int]
@@ -175,7 +180,7 @@ class Joiner:
         pairs = zip(names, arguments, strict=True)
         given = [map_leaves(functools.partial(for_rule, name), value) for name, value in pairs]
         laid_out = None
-        if self.bounds or padded_plans.has_padding(signature):
+        if self._pads and (self.bounds or padded_plans.has_padding(signature)):
             bounds = [access.bounds or [0] * len(access.buffer.shape) for access in accesses]
             laid_out = padded_plans.lay_out(
                 signature, given, accesses, bounds, self._bound_of, is_in_graph=True
@@ -202,54 +207,63 @@ class Joiner:
         if record.check_numbers:
             self._number_checks.append((record.check_numbers, [n.position for n in numbers]))
 
-    def _scalar(self, number: Any) -> int | tuple[str, int]:
+    def scalar(self, number: Any) -> int | Source:
         if isinstance(number, Passed):
             return "number", number.position
-        if not is_tracked(number):
-            return int(number)
-        self._words.setdefault(number.position, number)
-        return "word", [*self._words].index(number.position)
+        return self._word(number.position, number) if is_tracked(number) else int(number)
+
+    def _word(self, key: Hashable, number: Any) -> Source:
+        self._words.setdefault(key, number)
+        return "word", [*self._words].index(key)
+
+    def scalars_of(self, parts: Sequence[Part]) -> dict[Source, np.dtype]:
+        """Those that the parts take."""
+        taken = {source for part in parts for source in part.scalars}
+        return {source: dtype for source, dtype in self._scalar_types().items() if source in taken}
+
+    def _scalar_types(self) -> dict[Source, np.dtype]:
+        """In the order in which the recorder packs them."""
+        types: dict[Source, np.dtype] = {("word", at): WORD for at in range(len(self._words))}
+        types |= {("number", at): jax_dtype(x.packed_as) for at, x in enumerate(self._numbers)}
+        return types | ({SEED: WIDE, OFFSET: WIDE} if self._draws else {})
+
+    @contextlib.contextmanager
+    def apart(self) -> Iterator[list[Part]]:
+        """For the body of a loop, which has slots of its own."""
+        outer = self._parts, self._slot_count
+        self._parts, self._slot_count = [], 0
+        yield self._parts
+        self._parts, self._slot_count = outer
 
     def record(
-        self,
-        inputs: dict[int, BufferType],
-        outputs: dict[int, Storage],
-        numbers: Sequence[Number],
-        **results: Any,
+        self, inputs: dict[int, BufferType], outputs: dict[int, Storage], **results: Any
     ) -> Record:
         """By the numbers of the whole call's tensors. Tensor `n` came in at the slot `-1 - n`."""
         used = {slot for part in self._parts for slot in part.slots}
-        read = [number for number in inputs if -1 - number in used]
-        slots: Any = [storage.slot for storage in outputs.values()]
-        steps = [part.step for part in self._parts]
-        types = [_WORD] * len(self._words) + [jax_dtype(number.packed_as) for number in numbers]
-        types += [_WIDE, _WIDE] if self._draws else []
-        input_types = [_stored(inputs[number]) for number in read]
-        run = functools.partial(_run, self._parts, read, slots, len(self._words))
-        step = Step(
-            name="region",
-            digest=digest([(p.step.digest, *p[1:]) for p in self._parts], slots, types, [*outputs]),
-            traced=functools.cache(functools.partial(_trace, run, steps, input_types, types)),
-            input_types=input_types,
-            output_types=[_stored(storage.buffer) for storage in outputs.values()],
-            overwritten_inputs=[read.index(n) if n in read else -1 for n in outputs],
-            scalar_types=types,
-            scalars_used=[True] * len(types),
-            checks=[check for each in steps for check in each.checks],
-            draws=self._draws,
-            runs_alone=True,
-            host_on_tpu=next((each.host_on_tpu for each in steps if each.host_on_tpu), None),
-        )
+        read = {n: at for at, n in enumerate(n for n in inputs if -1 - n in used)}
+        parts = [
+            part._replace(slots=[s if s >= 0 else -1 - read[-1 - s] for s in part.slots])
+            for part in self._parts
+        ]
+        slots: Any = {storage.slot: read.get(number, -1) for number, storage in outputs.items()}
+        pieces = joined_steps.pieces_of(parts)
+        draws = [*itertools.accumulate((part.step.draws for part in parts), initial=0)]
+        earlier = [draws[piece.start] for piece in pieces]
+        words = [self._word(("draws", n), n) if self._draws and pieces[1:] else 0 for n in earlier]
+        scalars = self._scalar_types()
+        step = joined_steps.join(parts, [stored(inputs[n]) for n in read], slots, scalars)
+        if len(pieces) > 1:
+            step = joined_steps.in_pieces(step, parts, pieces, slots, scalars, words)
         checks = self._number_checks
         return Record(
             step=step if outputs or step.checks else None,
-            inputs=read,
+            inputs=[*read],
             outputs=[*outputs],
             output_types=[storage.buffer for storage in outputs.values()],
-            numbers=numbers,
+            numbers=self._numbers,
             check_numbers=functools.partial(_check_all, checks) if checks else None,
             words=[*self._words.values()],
-            is_padded=True,
+            is_padded=self._pads,
             **results,
         )
 
@@ -264,54 +278,10 @@ def _hashable(value: Any) -> Hashable:
     return (value.position if has_position else repr(value)), type(value).__name__
 
 
-def _stored(buffer: BufferType) -> BufferType:
+def stored(buffer: BufferType) -> BufferType:
     return with_padding(buffer._replace(shape=map_leaves(value_of, buffer.shape)))
 
 
 def _check_all(checks: Sequence[Any], numbers: Sequence[float]) -> None:
     for check, positions in checks:
         check([numbers[position] for position in positions])
-
-
-def _run(
-    parts: Sequence[_Part],
-    read: Sequence[int],
-    outputs: Sequence[int],
-    word_count: int,
-    inputs: Sequence[Array],
-    scalars: Sequence[Array],
-) -> list[Array]:
-    values = {-1 - number: array for number, array in zip(read, inputs, strict=True)}
-    slots, passed = itertools.count(), list[Array]()
-
-    def scalar(source: int | tuple[str, int], dtype: np.dtype) -> Any:
-        if isinstance(source, int):
-            return np.array(source, dtype)
-        kind, position = source
-        if kind in ("seed", "offset"):
-            return scalars[-2] if kind == "seed" else scalars[-1] + OFFSET_PER_DRAW * position
-        return cast(scalars[position + word_count * (kind == "number")], dtype)
-
-    for step, own_slots, sources, scopes in parts:
-        typed = itertools.compress(zip(sources, step.scalar_types, strict=True), step.scalars_used)
-        with jax.named_scope("/".join([*scopes, step.name])):
-            results, verdicts = step(
-                *map(values.__getitem__, own_slots), *itertools.starmap(scalar, typed)
-            )
-        values |= {next(slots): result for result in results}
-        passed += verdicts
-    return [values[slot] for slot in outputs] + passed
-
-
-def _trace(
-    run: Callable[..., Any],
-    steps: Sequence[Step],
-    input_types: Sequence[BufferType],
-    scalar_types: Sequence[np.dtype],
-) -> Traced:
-    for step in steps:
-        step.traced()
-    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in scalar_types]
-    with client.pinned_settings():
-        closed = jax.make_jaxpr(run)([abstract(buffer) for buffer in input_types], scalars)
-    return Traced(closed.jaxpr, closed.consts)

@@ -14,7 +14,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 
-from torchtpu.compile import control_flow, numbers, strides
+from torchtpu.compile import control_flow, nested, numbers, strides
 from torchtpu.compile.dynamic import symbolic_sizes
 from torchtpu.compile.region import caller_of
 from torchtpu.graph.interpreter import composite_kernel, is_view, stepwise_rule
@@ -41,6 +41,7 @@ def partition(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def prepare(module: fx.GraphModule) -> None:
+    nested.inline(module)
     for child in module.children():
         if isinstance(child, fx.GraphModule):
             prepare(child)

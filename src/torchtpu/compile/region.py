@@ -5,7 +5,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -15,6 +15,8 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torchtpu import device
 from torchtpu.compile import control_flow, dynamic, scopes
 from torchtpu.compile.joining import CannotJoin
+from torchtpu.graph import repeats
+from torchtpu.graph.interpreter import is_view
 from torchtpu.graph.signature import Signature
 from torchtpu.native import core
 from torchtpu.native.own_ops import define_op
@@ -34,11 +36,27 @@ _OP = define_op(
 _regions: weakref.WeakValueDictionary[int, "_Body"] = weakref.WeakValueDictionary()
 
 
+class _Op(NamedTuple):
+    digest: int
+    is_pointwise: bool
+    # About what an op has, before it is traced.
+    equation_count: int = 6
+
+    @classmethod
+    def of(cls, node: fx.Node) -> "_Op":
+        op: Any = node.target
+        shapes = [tensor.shape for tensor in tensors_in(node.meta.get("val"))]
+        return cls(digest(str(op), str(shapes)), torch.Tag.pointwise in op.tags)
+
+
 class _Body:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module, nodes = module, module.graph.nodes
         self._sizes = [*{n.node.expr: n for n in dynamic.symbolic_sizes(*nodes)}.values()]
-        self._can_pad = not any(control_flow.is_higher_order(node.target) for node in nodes)
+        parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
+        targets = {node.target for part in parts for node in part.graph.nodes} - {control_flow.SCAN}
+        self._can_pad = not any(map(control_flow.is_higher_order, targets))
+        self._has_control_flow = any(control_flow.is_higher_order(node.target) for node in nodes)
         self._can_join = True
         values = [node.meta.get("val") for node in nodes]
         self._is_dynamic = bool(self._sizes) or any(map(is_symbolic, values))
@@ -68,16 +86,28 @@ class _Body:
     def runs_op_by_op(self) -> bool:
         """With "always", Dynamo's first, static graph must share its program with the next."""
         is_always = policy.setting() is policy.Setting.ALWAYS
-        return self._can_pad and (
+        return not self._has_control_flow and (
             is_always or not (self._can_join or policy.setting() is policy.Setting.OFF)
         )
 
+    @functools.cached_property
+    def _is_deep(self) -> bool:
+        """Whether it repeats enough to be planned op by op, and run as a chain."""
+        nodes = (n for n in self.module.graph.nodes if isinstance(n.target, OpOverload))
+        ops = [_Op.of(node) for node in nodes if not is_view(node.target)]
+        return len(repeats.pieces(ops, repeats.cuts_in(ops))) > 1
+
     def plan(self, signature: Signature, request: PlanRequest) -> Plan | None:
-        if not (self._is_dynamic and self._can_pad) or request.padding is Padding.DROP:
+        pads = self._is_dynamic and request.padding is not Padding.DROP
+        if not self._can_pad or request.check_finite or not (pads or self._is_deep):
             return None
         try:
-            return dynamic.plan(self.module, signature, request)
+            return dynamic.plan(self.module, signature, request, pads)
         except CannotJoin as error:
+            if self._has_control_flow or not pads:
+                why = f"it is one program for its exact shapes, since {error}"
+                events.note(events.Kind.FALLBACK, "a compiled graph", why)
+                return None
             self._can_join = False
             events.note(
                 events.Kind.FALLBACK, "a compiled graph", f"it runs op by op, since {error}"

@@ -1,6 +1,7 @@
 """Launches a program that holds collectives. The ranks compare one header, and then all launch."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torchtpu.cache import disk
 from torchtpu.distributed import nodes, teams
 from torchtpu.distributed.launches import Ranks
 from torchtpu.distributed.pieces import Pieces
+from torchtpu.graph import chains
 from torchtpu.graph.executable import Executable
 from torchtpu.graph.guarding import Share
 from torchtpu.graph.program import Interface, Program
@@ -117,14 +119,23 @@ class _Forms:
         self.team = team
         self.compiled: dict[int, Run] = {}
         self._lowered = functools.cache(self._lower)
+        self._chain = chains.split(program, interface)
+        links = self._chain.links if self._chain else ()
+        # The whole form's programs, in the order of their launches.
+        order = [link.key for link in links] or [(program.digest, interface)]
+        self._programs: dict[chains.Key, Program] = {link.key: link.stage for link in links} or {
+            order[0]: program
+        }
         # A step's digest covers its own group's ranks, so ranks compare the code that XLA gets.
         self._key = digest(program.digest, interface, team.layout)
-        name = int(disk.load_plan(self._key) or self._name_of_code())
-        self.name, self._options = user_options.name_with(name), user_options.current()
+        self._names = {key: user_options.name_with(self._name_of(key)) for key in self._programs}
+        self.name, self._options = digest([*map(self._names.get, order)]), user_options.current()
 
-    def _name_of_code(self) -> int:
-        name = digest(self._lowered(client.device()).program.as_text())
-        disk.store_plan(self._key, str(name).encode())
+    def _name_of(self, key: chains.Key) -> int:
+        if saved := disk.load_plan(saved_as := digest(key, self.team.layout)):
+            return int(saved)
+        name = digest(self._lowered(key, client.device()).program.as_text())
+        disk.store_plan(saved_as, str(name).encode())
         return name
 
     def _function(self, share: Share) -> Callable[..., list[jax.Array]]:
@@ -133,18 +144,42 @@ class _Forms:
         function = self._program.function(self._interface.outputs, share=share)
         return functools.wraps(function)(lambda *given: [*function(*given), jnp.ones((), bool)])
 
-    def _lower(self, device: Any) -> compiler.Lowered:
-        arguments = self._program.argument_types()
-        function = self._function(nodes.once_for_each_verdict(self.team.channel.ranks))
+    def _lower(self, key: chains.Key, device: Any) -> compiler.Lowered:
+        program, (_, interface) = self._programs[key], key
+        share = nodes.once_for_each_verdict(self.team.channel.ranks)
+        program.trace_steps()
+        function = (
+            program.function(interface.outputs, share=share)
+            if self._chain
+            else self._function(share)
+        )
         with nodes.laid_out(self.team.layout):
-            return compiler.lower(function, arguments, self._interface.donated, device)
+            return compiler.lower(function, program.argument_types(), interface.donated, device)
+
+    def _executable(self, key: chains.Key) -> Any:
+        tell = functools.partial(reasons.tell, self._programs[key], key[1], None)
+        lower, devices = functools.partial(self._lowered, key), self.team.channel.devices
+        return replicas.executable(self._names[key], lower, devices, tell, self._options)
+
+    def _whole(self) -> Run:
+        if not (chain := self._chain):
+            whole = self._executable(*self._programs)
+            return lambda given: jax_internals.launch_in_order(whole, given)
+        stages = {}
+        for key, stage in self._programs.items():
+            first_shards = [operator.itemgetter(0)] * len(stage.result_types(key[1].outputs))
+            stages[key] = self._executable(key).execute_sharded, first_shards
+        execute = chain.launcher(stages)
+
+        def run(arguments: list[jax.Array]) -> list[Any]:
+            with jax_internals.in_order():
+                return execute(arguments).consume_with_handlers(None)
+
+        return run
 
     def compile(self, form: int) -> None:
         if form == _HAS_WHOLE and form not in self.compiled:
-            devices = self.team.channel.devices
-            tell = functools.partial(reasons.tell, self._program, self._interface, None)
-            whole = replicas.executable(self.name, self._lowered, devices, tell, self._options)
-            self.compiled[form] = lambda given: jax_internals.launch_in_order(whole, given)
+            self.compiled[form] = self._whole()
         elif form not in self.compiled:
             function = self._function(nodes.all_fine)  # Their checks may differ too.
             described = function, self._program.argument_types(), self._interface.donated

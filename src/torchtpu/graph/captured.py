@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 
 import jax
@@ -9,7 +10,7 @@ from jax import Array
 
 from torchtpu.graph.guarding import Health, partial_writes
 from torchtpu.graph.program import Program
-from torchtpu.graph.step import Step, Traced
+from torchtpu.graph.step import Step, Traced, Wiring
 from torchtpu.graph.views import abstract, with_padding
 from torchtpu.native.protocol import BufferType, Captured, Record
 from torchtpu.runtime import client
@@ -27,6 +28,7 @@ def plan(captured: Captured) -> Record:
     input_types = [with_padding(buffer) for _, buffer in captured.inputs]
     slots = [slot for _, _, slot in captured.outputs]
     overwritten = [positions.get(storage, -1) for storage, _, _ in captured.outputs]
+    ends = itertools.accumulate((len(step.scalar_types) for step in steps), initial=0)
     step = Step(
         name=f"captured_{len(steps)}_ops",
         digest=digest(program.digest, input_types, slots, overwritten),
@@ -44,6 +46,7 @@ def plan(captured: Captured) -> Record:
         collectives=[call for step in steps for call in step.collectives],
         parts=steps,
         origins_of_parts=captured.origins,
+        wiring=Wiring(captured.calls, [*itertools.starmap(range, itertools.pairwise(ends))], slots),
         has_steady_starts=not captured.is_padded,
     )
     return Record(
@@ -66,11 +69,11 @@ def _run(
     scalars: Sequence[Array],
 ) -> tuple[list[Array], list[Array]]:
     if health.is_fine is not None:
-        program = Program(_with_fewer_guards(program.calls))
+        program = Program(with_fewer_guards(program.calls))
     return program.evaluate(health, inputs, iter(scalars), slots)
 
 
-def _with_fewer_guards(calls: Calls) -> Calls:
+def with_fewer_guards(calls: Calls) -> Calls:
     """Of whole writes to one storage with no check between them, only the last needs a guard."""
     guards = [
         {at: slots[step.overwritten_inputs[at]] for at in step.guards} for step, slots in calls

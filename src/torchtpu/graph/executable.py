@@ -1,5 +1,6 @@
 """A compiled program, in the form that the C++ launcher runs: `protocol.Executable`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -27,7 +28,9 @@ class Executable:
     ) -> None:
         self.name, self.loaded = program.name, loaded
         self.outputs, self.donated = interface.outputs, interface.donated
-        self.execute = execute
+        self.execute, self.temporary_bytes = execute, temporary_bytes
+        # Of a chain: the executable and the calls of each launch.
+        self.stages: Sequence[tuple[Executable, Sequence[Any]]] = ()
 
         results, device = program.result_types(self.outputs), client.device()
         self.handlers = [jax_internals.result_handler(r.shape, r.dtype, device) for r in results]

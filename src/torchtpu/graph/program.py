@@ -17,7 +17,7 @@ from torchtpu.native.protocol import Baked, BufferType
 from torchtpu.runtime.digest import digest
 
 POSITION_MARK = "#"
-_FLAG = jax.ShapeDtypeStruct((), np.bool_)
+FLAG = jax.ShapeDtypeStruct((), np.bool_)
 
 
 class Interface(NamedTuple):
@@ -30,6 +30,9 @@ class Interface(NamedTuple):
 
 class Program:
     """Slots number the values: input i is -1 - i, and the steps' outputs count up from 0."""
+
+    # Whether it can do that, if it has several steps and fails to compile.
+    may_run_op_by_op = True
 
     def __init__(self, calls: Sequence[tuple[Step, Sequence[int]]]) -> None:
         self.calls = calls
@@ -125,12 +128,12 @@ class Program:
         return [
             *(abstract(buffer_type) for buffer_type in self.input_types),
             *(jax.ShapeDtypeStruct((count,), dtype) for count, dtype in packed if count),
-            *([_FLAG] if self.takes_flag else []),
+            *([FLAG] if self.takes_flag else []),
         ]
 
     def result_types(self, outputs: Sequence[int]) -> list[jax.ShapeDtypeStruct]:
         verdicts = jax.ShapeDtypeStruct((self.check_count,), np.bool_)
-        checks = [verdicts, _FLAG] if self.check_count else []
+        checks = [verdicts, FLAG] if self.check_count else []
         return [abstract(self.slot_types[slot]) for slot in outputs] + checks
 
     def evaluate(

@@ -17,6 +17,15 @@ class Traced(NamedTuple):
     constants: Sequence[Any]
 
 
+class Wiring(NamedTuple):
+    """The steps within a step, with slots as in a program."""
+
+    calls: Sequence[tuple["Step", Sequence[int]]]
+    # For each call, the positions of its scalars among the whole's.
+    scalars: Sequence[Sequence[int]]
+    outputs: Sequence[int]
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     name: str
@@ -33,6 +42,9 @@ class Step:
     scalars_used: Sequence[bool]
     checks: Sequence[Check]
     draws: int
+    # About how much there is to compile.
+    equation_count: int = 1
+    is_pointwise: bool = False
     # How many of the first scalars are its slices' starts.
     start_count: int = 0
     # For a graph's outputs: how many of its checks come before each write. Otherwise all do.
@@ -52,6 +64,10 @@ class Step:
     origins_of_parts: Sequence[Origin | None] = ()
     # Then also what runs them in its place: from a `Health`, buffers and scalars to their results.
     run_parts: Callable[..., tuple[list[Array], list[Array]]] | None = None
+    # Set if it may run as a chain of programs.
+    wiring: Wiring | None = None
+    # Of a piece of a graph, which layers share: the scopes and the name of each op within.
+    scopes_within: Sequence[tuple[str, ...]] = ()
 
     # These two are of one call, and are not in the digest.
     # The outputs that keep their old contents once a check has failed.

@@ -93,6 +93,8 @@ def trace(
         scalars_used=used[len(storages) :][: len(scalar_types)],
         checks=effects.checks,
         draws=effects.draws,
+        equation_count=len(jaxpr.eqns),
+        is_pointwise=torch.Tag.pointwise in rule.variant.tags,
         start_count=start_count,
         checks_before_writes=tracer.checks_before_writes,
         writes_in_kernel=effects.writes_in_kernel,

@@ -157,6 +157,16 @@ class Core(Protocol):
         """For `Operation.LENGTH`. The host works out no call with a size whose bound is above 0."""
     def bound_in_forward(self, size: int, /) -> tuple[int, bool]:
         """What a forward pass has last padded this size to, or 0, and if it had it exact too."""
+    def find_repeats(self, ops: Sequence[tuple[int, bool]], /) -> list[int]:
+        """From each op's digest and whether it is pointwise: how many come before each cut."""
+    def chain(
+        self,
+        links: list[protocol.Link],
+        constants: list[protocol.Buffer],
+        results: Sequence[int],
+        /,
+    ) -> protocol.Chain:
+        """Its registers hold the arguments, the constants, and then each link's results."""
     def iteration(self) -> int:
         """Rises at each host read, backward pass and optimizer step."""
     def forget_plans(self, sizes: Sequence[int] | None, /) -> None:

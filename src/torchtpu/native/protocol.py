@@ -319,11 +319,26 @@ class Results(Protocol):
     def consume_with_handlers(self, handlers: Any, /) -> list[Buffer]: ...
 
 
+class Link(NamedTuple):
+    """One launch within a chain. The numbers are registers."""
+
+    execute: Callable[[list[Buffer]], Results]
+    handlers: Any
+    inputs: Sequence[int]
+    # No later link reads these.
+    finished: Sequence[int]
+
+
+class Chain(Protocol):
+    def execute(self, arguments: list[Buffer], /) -> Results: ...
+
+
 class Executable(Protocol):
     @property
     def execute(self) -> Callable[[list[Buffer]], Results]:
         """Takes the inputs, `words` and `doubles`, and then a flag if it has checks or guards.
-        Gives the outputs, and with checks their verdicts and a new flag."""
+        Gives the outputs, and with checks their verdicts and a new flag. A chain adds a result
+        that is ready once all of it is done."""
 
     @property
     def all_fine(self) -> Buffer:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from torchtpu.graph import chains
 from torchtpu.graph.program import Interface, Program
 from torchtpu.graph.views import abstract
 from torchtpu.native.protocol import Segment, Selection
@@ -35,10 +36,28 @@ class Launches:
         return Function(function, self.program.argument_types(), self.interface.donated)
 
     @functools.cached_property
+    def chain(self) -> chains.Chain | None:
+        return chains.split(self.program, self.interface)
+
+    @functools.cached_property
+    def stages(self) -> dict[chains.Key, "Launches"]:
+        links = self.chain.distinct.items() if self.chain else ()
+        return {key: Launches(self.target, link.stage, link.interface) for key, link in links}
+
+    @functools.cached_property
     def verdict(self) -> Verdict:
         if any(step.host_on_tpu for step in self.program.steps):
             return Verdict()
-        return self.target.verdict_on(self.function, self.result_bytes)
+        if not self.chain:
+            return self.target.verdict_on(self.function, self.result_bytes)
+        verdicts = {key: stage.verdict for key, stage in self.stages.items()}
+        temporaries = self.chain.temporary_bytes(
+            {key: verdict.temporary_bytes for key, verdict in verdicts.items()},
+            lambda buffer: self.target.bytes_of(abstract(buffer)),
+        )
+        return Verdict(
+            temporaries, next(filter(None, (v.refusal for v in verdicts.values())), None)
+        )
 
     @property
     def peak_bytes(self) -> int:

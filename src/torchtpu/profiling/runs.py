@@ -3,6 +3,7 @@
 import bisect
 import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import jax
 
 from torchtpu.native.protocol import Launch
 from torchtpu.profiling.tracer import Piece
+from torchtpu.runtime import origins
 
 # A TPU calls these "jit_mm(123)" and "%fusion.1 = f32[8] fusion(...)".
 _BARE_NAME = re.compile(r"%?([\w.\-]*)")
@@ -81,10 +83,21 @@ def _on_stand_in(planes: Sequence[Any]) -> list[Run]:
     ]
 
 
+def _by_stage(launch: Launch) -> Iterator[Launch]:
+    """A chain is one launch of the core's, and a run for each of its stages."""
+    stages, (_, outer) = getattr(launch.executable, "stages", ()), launch.calls[0]
+
+    for executable, calls in stages:
+        own = [(call.step, origins.within(outer, call.origin)) for call in calls]
+        yield launch._replace(executable=executable, calls=own)
+    if not stages:
+        yield launch
+
+
 def _match(runs: Sequence[Run], launches: Sequence[Launch]) -> None:
     """The trace has no number in common with a launch, so this goes by name and order."""
     waiting = collections.defaultdict[str, collections.deque[Launch]](collections.deque)
-    for launch in launches:
+    for launch in itertools.chain.from_iterable(map(_by_stage, launches)):
         waiting[getattr(launch.executable, "name", "")].append(launch)
     for run in runs:
         if waiting[run.program]:

@@ -74,6 +74,9 @@ def _follow(path: Sequence[str], calls: Sequence[tuple[Any, Origin | None]]) -> 
     if step.parts:
         inner = _follow(rest, [*zip(step.parts, step.origins_of_parts, strict=True)])
         return *outer, *inner[len(_shared(outer, inner)) :]
+    if step.scopes_within:
+        mark = next(filter(None, map(_POSITION.fullmatch, rest)), None)
+        return *outer, *(step.scopes_within[int(mark[1])] if mark else ())
     if not step.runs_alone:
         return *outer, step.name
     # The last name is a primitive's, and JAX's own functions come before it.

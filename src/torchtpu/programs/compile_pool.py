@@ -5,7 +5,8 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+import typing
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
 from torchtpu.programs import waiting_line
@@ -43,11 +44,14 @@ def _pool(is_awaited: bool) -> queue.SimpleQueue[Callable[[], None]]:
 class Task(Generic[T]):
     """Work that has been handed to a pool: `protocol.Pending`."""
 
-    def __init__(self, work: Callable[[], T], is_awaited: bool) -> None:
+    def __init__(
+        self, work: Callable[[], T], is_awaited: bool, after: Sequence["Task"] = ()
+    ) -> None:
+        """`after` are earlier tasks of the same pool."""
         self.result: T | None = None
         self.error: BaseException | None = None
         self.is_done = False
-        self._work = work
+        self._work, self._after = work, after
         self._has_left_pool = threading.Event()
         _unfinished.add(self)
         try:
@@ -64,6 +68,12 @@ class Task(Generic[T]):
                     self._has_left_pool.wait(_SECONDS_BETWEEN_UPDATES)
         self._run()
 
+    def get(self) -> T:
+        self.wait()
+        if self.error:
+            raise self.error
+        return typing.cast(T, self.result)
+
     def _run(self) -> None:
         if self.is_done:
             return
@@ -75,6 +85,8 @@ class Task(Generic[T]):
 
     def _run_in_pool(self) -> None:
         try:
+            for earlier in self._after:
+                earlier._has_left_pool.wait()
             if time.monotonic() < _exit_deadline:
                 self._run()
         finally:

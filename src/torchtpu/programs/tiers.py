@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 
+from torchtpu.graph import chains
 from torchtpu.graph.program import Interface, Program
 from torchtpu.native import core
-from torchtpu.native.protocol import Segment, Selection
+from torchtpu.native.protocol import Origin, Segment, Selection
 from torchtpu.programs.baking import Starts
+from torchtpu.programs.chained import Chained
 from torchtpu.programs.kept import Kept
 from torchtpu.programs.variants import Variant
 from torchtpu.runtime import user_options
@@ -109,6 +111,8 @@ def _new_variant(
     seen: _Seen,
     on_schedule: bool,
 ) -> Variant | None:
+    if chain := chains.split(program, wanted):
+        return Chained(program, wanted, chain, _start_stage).start(segment.origin, is_awaited=True)
     if len(program.steps) == 1:
         return Variant(program, wanted).start(segment.origin, is_awaited=True)
     is_too_large = len(program.slot_types) > _MOST_FUSED_VALUES and not segment.is_graph
@@ -122,6 +126,15 @@ def _new_variant(
     if segment.is_graph or seen.is_hot or (not on_schedule and variant.is_on_disk):
         return variant.start(segment.origin, is_awaited=on_schedule or variant.is_on_disk)
     return None
+
+
+def _start_stage(link: chains.Link, origin: Origin | None) -> Variant:
+    name = user_options.name_with(link.stage.digest)
+    variants = [each for each in _kept.variants_of(name) if not each.has_failed]
+    if found := next((each for each in variants if each.interface == link.interface), None):
+        return found
+    new = Variant(link.stage, link.interface).start(origin, is_awaited=True)
+    return _kept.keep(name, [new, *variants][:_VARIANTS_KEPT])[0]
 
 
 def _must_be_reproducible() -> bool:

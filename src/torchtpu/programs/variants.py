@@ -38,22 +38,22 @@ class Variant:
         self._counts[_COUNTS[self.is_on_disk]] += 1
         if not self.is_on_disk:  # By the time the pool gets to it, a step's graph may be gone.
             self._program.trace_steps()
-        self._task = Task(self._obtain, is_awaited)
+        self.task: Task[Any] = Task(self._obtain, is_awaited)
         return self
 
     @property
     def has_failed(self) -> bool:
-        return self._task.is_done and self._task.result is None
+        return self.task.is_done and self.task.result is None
 
     @property
     def is_usable(self) -> bool:
-        return (self._is_awaited or self._task.is_done) and not self.has_failed
+        return (self._is_awaited or self.task.is_done) and not self.has_failed
 
     def select(self, is_final: bool) -> Selection:
         totals.first_launches += not self._has_been_selected
-        self._has_been_selected, executable = True, self._task.result
+        self._has_been_selected, executable = True, self.task.result
         return Selection(
-            executable, is_final, None if executable else self._task, self.interface.baked
+            executable, is_final, None if executable else self.task, self.interface.baked
         )
 
     def _obtain(self) -> Executable | None:
@@ -64,7 +64,7 @@ class Variant:
             return Executable(self._program, self.interface, *launch, loaded)
         except Exception as error:
             error.add_note(f"tpu could not compile {self._program.name}")
-            if len(self._program.steps) == 1:
+            if len(self._program.steps) == 1 or not self._program.may_run_op_by_op:
                 raise
             warn_once("fusion", f"A fused program failed to compile, and runs op by op: {error}")
             return None

@@ -144,9 +144,13 @@ def gpu_in_job(coordinator: Any, rank: int, size: int, local_rank: int) -> Any:
     return jax.local_devices(backend="cuda")[0]
 
 
-def launch_in_order(executable: Any, arguments: list[jax.Array]) -> list[jax.Array]:
+def in_order() -> Any:
     """XLA orders launches only within a stream, and by default each thread has its own."""
-    with xla_client.execution_stream_id(_COLLECTIVE_STREAM):
+    return xla_client.execution_stream_id(_COLLECTIVE_STREAM)
+
+
+def launch_in_order(executable: Any, arguments: list[jax.Array]) -> list[jax.Array]:
+    with in_order():
         results = executable.execute_sharded(arguments)
     return [shards[0] for shards in results.disassemble_into_single_device_arrays()]
 

@@ -103,3 +103,12 @@ def _names_within(module: nn.Module) -> dict[int, str]:
 def forget_names() -> None:
     """A model may have changed since the last profile."""
     _names.clear()
+
+
+def within(outer: Origin | None, inner: Origin | None) -> Origin | None:
+    """Of an op that was recorded at `inner`, and is replayed at `outer`."""
+    if not (inner and outer):
+        return inner or outer
+    pairs = enumerate(zip(outer.scopes, inner.scopes, strict=False))
+    shared = next((at for at, (a, b) in pairs if a != b), len(outer.scopes))
+    return inner._replace(scopes=(*outer.scopes, *inner.scopes[shared:]))

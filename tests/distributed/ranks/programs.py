@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.nn.functional as F
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
@@ -145,6 +146,33 @@ def a_parallel_step_is_one_program(rank, size, folder):
                         torch.ones(number).to("tpu").sum().item()
             assert step.launches == 2, (name, model)
             training.assert_trained(model.parameters(), STEPS)
+
+
+@scenario("strict")
+def a_deep_step_is_a_few_programs(rank, size, folder):
+    def new_model(device):
+        torch.manual_seed(1)
+        layers = (torch.nn.TransformerEncoderLayer(12, 2, 8, 0.0) for _ in range(16))
+        return torch.nn.Sequential(*layers).to(device)
+
+    def by_rows(model):
+        return lambda x: model(x[None])[0]
+
+    expected, model = new_model("cpu"), new_model("tpu")
+    for module in (*model, model):
+        fully_shard(module)
+    step = torch.tpu.capture(step_of(by_rows(model), training.new_optimizer(model)))
+    reference = step_of(by_rows(expected), training.new_optimizer(expected))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The captured step|In one program")
+        for number in range(STEPS):
+            torch.tpu.reset_stats()
+            step(*training.batch(number, rank, size).to("tpu")).item()
+            reference(*training.batch(number))
+    stats = torch.tpu.stats()
+    assert stats.ops <= 3 and 8 < stats.launches < 32, stats  # Two copy its arguments.
+    whole = [p.full_tensor() for p in model.parameters()]
+    assert_same(whole, [*expected.parameters()], rtol=1e-3, atol=1e-3)
 
 
 @scenario("fused")

@@ -12,6 +12,7 @@
 #include "device/generator.h"
 #include "device/registration.h"
 #include "launch/backend.h"
+#include "launch/chain.h"
 #include "launch/downloads.h"
 #include "launch/failures.h"
 #include "launch/launcher.h"
@@ -230,6 +231,14 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("end_capture", end_capture);
   module.def("snapshot", [](py::list items, py::list absent, py::list attributes, py::list sized, py::list typed) {
     return Snapshot(items, absent, attributes, sized, typed);
+  });
+  define("find_repeats", find_repeats);
+  module.def("chain", [](py::list links, py::list constants, std::vector<size_t> results) {
+    return Chain(std::move(links), std::move(constants), std::move(results));
+  });
+  py::class_<Chain>(module, "_Chain").def("execute", &Chain::execute);
+  py::class_<Chain::Results>(module, "_Results").def("consume_with_handlers", [](const Chain::Results& results, py::handle) {
+    return results.buffers;
   });
   py::class_<Snapshot>(module, "_Snapshot").def("is_unchanged", &Snapshot::is_unchanged);
   py::class_<Replay>(module, "_Replay")

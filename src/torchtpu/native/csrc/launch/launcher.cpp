@@ -90,7 +90,10 @@ void execute(const Segment& segment, Executable& executable) {
   const py::object flags = segment.has_checks ? results[executable.outputs.size()] : py::object();
   if (std::ranges::any_of(segment.nodes, &Node::check_number)) segment.doubt->is_fine = hold(results[executable.outputs.size() + 1]);
   note_launched(segment.nodes, executable.object, flags);
-  note_unfinished(flags ? hold(flags) : smallest->buffer, flags ? 0 : smallest->nbytes, thread);
+  // A chain's other results may be ready long before its last.
+  const bool has_marker = results.size() > executable.outputs.size() + 2 * segment.has_checks;
+  const py::object marker = has_marker ? results[results.size() - 1] : flags;
+  note_unfinished(marker ? hold(marker) : smallest->buffer, marker ? 0 : smallest->nbytes, thread);
   pop();
 }
 

@@ -5,10 +5,8 @@
 namespace torchtpu {
 namespace {
 
-// Shorter segments do not repay their launch; longer ones take too long to compile.
-constexpr size_t kShortestRepeat = 20, kLongestSegment = 400;
-// A cut in a chain of pointwise ops costs a pass over memory, so only a long chain is cut.
-constexpr size_t kShortestChain = 160;
+// A longer one takes too long to compile.
+constexpr size_t kLongestSegment = 400;
 // A segment waits this many ops, so that the temporaries at its end die and are not outputs.
 constexpr size_t kLaunchLag = 8;
 constexpr size_t kOutputsOfPiece = 8;
@@ -71,18 +69,18 @@ bool Tape::finish_node() {
   // Cutting after a backward pass frees its activations before the next forward pass runs.
   if (runs_alone || node.follows_backward) {
     end_segment(nodes_.size() - 1, runs_alone ? "a graph follows, or an op that must run alone" : "a backward pass has ended");
-    window_ = {};
+    repeats_.interrupt();
   }
   if (runs_alone) {
     cut();
     return true;
   }
 
-  std::shift_left(window_.begin(), window_.end(), 1);
-  window_.back() = node.plan->digest;
-  for (uint64_t digest : window_) node.context = mix(node.context, digest);
+  repeats_.add(node.plan->digest, nodes_.size() - ended_);
   // The pieces of a long list repeat, but only whole sequences of them gain from fusion.
-  if (!in_isolated_step && node.outputs.size() < kOutputsOfPiece) cut_at_repeats();
+  if (!in_isolated_step && node.outputs.size() < kOutputsOfPiece) {
+    repeats_.cut(node.plan->is_pointwise, [&](size_t count) { end_segment(ended_ + count, kRepeats); });
+  }
   if (nodes_.size() - ended_ >= kLongestSegment) end_segment(nodes_.size(), "a longer segment would take too long to compile");
   if (stranded_bytes > kMostStrandedBytes) cut("ops that wait keep too much memory alive");
   return has_due_segment();
@@ -104,36 +102,17 @@ void Tape::count_finished_backward() {
   ++counters.iteration;
 }
 
-// A few ops that come round again within one segment become an anchor. Cutting at anchors
-// gives identical layers, or iterations of a loop, identical segments.
-void Tape::cut_at_repeats() {
-  const uint64_t context = nodes_.back().context;
-  const Key key{static_cast<int64_t>(context)};
-  const size_t position = nodes_.size() - ended_;
-  const size_t shortest = nodes_.back().plan->is_pointwise ? kShortestChain : kShortestRepeat;
-  if (!anchors_.find(key)) {
-    if (position - first_position_.try_emplace(context, position).first->second < shortest) return;
-    anchors_.make_room();
-    anchors_.insert(key, true);
-    // Cut the earlier occurrences too, as the next run of this code will.
-    for (size_t count = ended_ + 1; count < nodes_.size(); ++count) {
-      if (count - ended_ >= shortest && nodes_[count - 1].context == context) end_segment(count, kRepeats);
-    }
-  }
-  if (nodes_.size() - ended_ >= shortest) end_segment(nodes_.size(), kRepeats);
-}
-
 void Tape::end_segment(size_t count, const char* because) {
   if (count == ended_) return;
   nodes_[count - 1].cut_because = because;
-  segment_lengths_.push_back(count - std::exchange(ended_, count));
-  if (!first_position_.empty()) first_position_.clear();
+  repeats_.end_piece(segment_lengths_.emplace_back(count - ended_));
+  ended_ = count;
 }
 
 void Tape::cut(const char* because) {
   end_segment(nodes_.size(), because);
   forced_ = nodes_.size();
-  window_ = {};
+  repeats_.interrupt();
   stranded_bytes = 0;
 }
 

@@ -7,6 +7,7 @@
 
 #include "cache.h"
 #include "record/plan.h"
+#include "record/repeats.h"
 
 namespace torchtpu {
 
@@ -83,7 +84,6 @@ struct Node {
   ThreadId thread = 0;
   uint64_t storages_before = 0;
   Scalars scalars;
-  uint64_t context = 0;
   bool follows_backward = false, is_replicated = false, in_graph = false;
   // Why its segment ends here, until that has been told.
   const char* cut_because = nullptr;
@@ -140,10 +140,7 @@ class Tape {
   uint64_t version() const { return version_; }
 
  private:
-  static constexpr size_t kWindow = 4;
-
   void cut_at_doubts(bool starts_backward);
-  void cut_at_repeats();
   void end_segment(size_t count, const char* because);
   bool has_due_segment() const;
   Nodes nodes_at(size_t first, size_t count);
@@ -158,9 +155,7 @@ class Tape {
   std::atomic<uint64_t> version_ = 0;
   bool in_backward_ = false, has_uncounted_backward_ = false;
 
-  std::array<uint64_t, kWindow> window_{};
-  std::unordered_map<uint64_t, size_t> first_position_;
-  Cache<bool> anchors_{1024};
+  Repeats repeats_;
 };
 
 inline auto& tape = immortal<Tape>();
