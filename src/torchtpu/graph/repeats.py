@@ -61,11 +61,16 @@ def _needed_cuts(found: Sequence[range], keys: Sequence[Hashable]) -> list[int]:
 
 
 def _sparse_cuts(found: Sequence[range], keys: Sequence[Hashable], most: int) -> list[int]:
-    """Also around what comes too seldom to share a program, or its neighbours could not either."""
-    cuts, counts, totals = [], collections.Counter[Hashable](), collections.Counter(keys)
-    for piece, key, last in zip(found, keys, [keys[0], *keys], strict=False):
-        if counts[key] == most or (totals[key] > most) != (totals[last] > most):
-            cuts.append(piece.start)
-            counts.clear()
-        counts[key] += 1
+    """Also around each stretch of layers. What lies between two, such as a loss, stays whole."""
+    cuts, totals = [], collections.Counter(keys)
+    for _, run in itertools.groupby(zip(found, keys, strict=True), lambda x: totals[x[1]] > most):
+        stretch, counts = [*run], collections.Counter[Hashable]()
+        if len({key for _, key in stretch}) * most >= len(stretch):
+            continue
+        cuts += [stretch[0][0].start, stretch[-1][0].stop]
+        for piece, key in stretch:
+            if counts[key] == most:
+                cuts.append(piece.start)
+                counts.clear()
+            counts[key] += 1
     return cuts
