@@ -230,7 +230,8 @@ class _Planner:
             raise Unsupported("it has control flow, or repeats random numbers")
         if is_view(op):
             return map_leaves(lambda each: self._view(node, args[0], each), traced)
-        if torch.Tag.view_copy in op.tags and torch.is_tensor(traced):
+        is_copy = torch.Tag.view_copy in op.tags and op.overloadpacket.__name__.endswith("_copy")
+        if is_copy and torch.is_tensor(traced):
             view = self._view(node, args[0], _view_of_copy(node))
             return composites.copy(self._joiner, self._blank(traced), view)
         return self._apply(op, join_arguments(op, args, kwargs), traced)

@@ -85,9 +85,10 @@ def _on_stand_in(planes: Sequence[Any]) -> list[Run]:
 
 def _by_stage(launch: Launch) -> Iterator[Launch]:
     """A chain is one launch of the core's, and a run for each of its stages."""
-    stages, (_, outer) = getattr(launch.executable, "stages", ()), launch.calls[0]
+    stages = getattr(launch.executable, "stages", ())
 
     for executable, calls in stages:
+        ((_, outer),) = launch.calls
         own = [(call.step, origins.within(outer, call.origin)) for call in calls]
         yield launch._replace(executable=executable, calls=own)
     if not stages:
