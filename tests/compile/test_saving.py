@@ -96,6 +96,7 @@ def test_the_precompile_cache_skips_dynamo(tmp_path):
         with torch.compiler.set_stance(STANCE):
             x = torch.randn(3, 4)
             torch.testing.assert_close(compiled(x.to("tpu")).cpu(), function(x))
+        torch.compiler.save_cache_artifacts()
         print("ran")
     """
     for stance in ("default", "fail_on_recompile"):
