@@ -98,7 +98,8 @@ def _rows():
 
 def main():
     rows = [[*row] for row in _rows()]
-    heading = f"Measured at commit {figures.commit()} on {figures.describe_machine()}.\n\n"
+    machine = f"{figures.describe_machine()}, with XLA's CPU client"
+    heading = f"Measured at commit {figures.commit()} on {machine}.\n\n"
     table = figures.table(["", "Measured"], rows)
     figures.fill(ROOT / "docs" / "starting.md", heading + table, "depth")
 

@@ -19,23 +19,20 @@ from torchtpu.native import core
 from torchtpu.preflight.dry_run import DryRun
 
 CHIPS, TOKENS = 256, 4096
+_SHARED = {"vocab_size": 128256, "num_key_value_heads": 8, "use_cache": False}
 LLAMA_8B = LlamaConfig(
-    vocab_size=128256,
     hidden_size=4096,
     intermediate_size=14336,
     num_hidden_layers=32,
     num_attention_heads=32,
-    num_key_value_heads=8,
-    use_cache=False,
+    **_SHARED,
 )
 LLAMA_70B = LlamaConfig(
-    vocab_size=128256,
     hidden_size=8192,
     intermediate_size=28672,
     num_hidden_layers=80,
     num_attention_heads=64,
-    num_key_value_heads=8,
-    use_cache=False,
+    **_SHARED,
 )
 
 

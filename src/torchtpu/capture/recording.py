@@ -226,7 +226,7 @@ class Recording:
             return []
         step = segment.calls[0][0]
         names = [part.name for part in step.parts if part.name != "_copy_from"]
-        return names if step.has_steady_starts and "region" not in names else None
+        return names if step.is_exact_capture and "region" not in names else None
 
     def replay(self, arguments: Arguments, given: list[torch.Tensor], numbers: Numbers) -> Any:
         undos = [(each.checks, self._host.saved(each)) for each in self._host.stepped]

@@ -9,6 +9,8 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from torchtpu.compile.nodes import nodes_in
+
 
 def compile_graph(
     graph: fx.GraphModule,
@@ -31,7 +33,7 @@ def compile_graph(
         compiled = functools.partial(saving.CompiledGraph, **options)
         return SerializableAOTDispatchCompiler(saving.CompiledGraph, compiled)
 
-    targets = (getattr(node.target, "__name__", "") for node in saving.nodes_in(graph))
+    targets = (getattr(node.target, "__name__", "") for node in nodes_in(graph))
     has_own_gradients = "autograd_function_apply" in targets or saving.foreign_op_in(graph)
     with saving.cached(graph, example_inputs):
         return aot_autograd(

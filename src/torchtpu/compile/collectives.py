@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from torchtpu.compile.nodes import traced_value
 from torchtpu.native.own_ops import define_op
 
 # `distributed/nodes.py` has its lowering.
@@ -39,10 +40,12 @@ def inline(module: fx.GraphModule) -> None:
         if not kind:
             continue
         names = (argument.name for argument in op._schema.arguments)
-        given = dict(zip(names, fx.node.map_arg(node.args, _value), strict=False)) | node.kwargs
-        sources, results = tree_leaves(node.args[0]), tree_leaves(_value(node))
+        given = (
+            dict(zip(names, fx.node.map_arg(node.args, traced_value), strict=False)) | node.kwargs
+        )
+        sources, results = tree_leaves(node.args[0]), tree_leaves(traced_value(node))
         ranks = _ranks_of(given["group_name"])
-        if not (ranks and _is_fixed([*map(_value, sources), *results], given)):
+        if not (ranks and _is_fixed([*map(traced_value, sources), *results], given)):
             continue
         option = str(given.get("reduce_op", given.get("src", ""))).upper()
         with graph.inserting_before(node):
@@ -67,10 +70,6 @@ def _ranks_of(group: Any) -> list[int]:
     return dist.get_process_group_ranks(group) if is_ours and group.size() > 1 else []
 
 
-def _value(node: fx.Node) -> Any:
-    return node.meta.get("val")
-
-
 def _is_fixed(tensors: list[Any], given: dict[str, Any]) -> bool:
     splits = [*given.get("input_split_sizes", ()), *given.get("output_split_sizes", ())]
     sizes = [size for tensor in tensors for size in tensor.shape]
@@ -84,7 +83,7 @@ def _is_fixed(tensors: list[Any], given: dict[str, Any]) -> bool:
 
 
 def _replace(node: fx.Node, made: list[fx.Node]) -> None:
-    if isinstance(_value(node), torch.Tensor):
+    if isinstance(traced_value(node), torch.Tensor):
         node.replace_all_uses_with(made[0])
     for item in [*node.users]:
         assert item.target is operator.getitem and isinstance(item.args[1], int)

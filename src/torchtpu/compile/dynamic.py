@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 
 from torchtpu.compile import composites, control_flow, numbers, scanning, scopes, strides
 from torchtpu.compile.joining import CannotJoin, Joiner, Passed, Storage, Value
+from torchtpu.compile.nodes import traced_value
 from torchtpu.graph.interpreter import is_view
 from torchtpu.graph.rules import join_arguments, rule_for
 from torchtpu.graph.signature import Signature
@@ -30,7 +31,7 @@ from torchtpu.shapes.symbols import Symbols, UnknownSymbol, is_symbolic
 
 
 def symbolic_sizes(*nodes: fx.Node) -> list[Any]:
-    tensors = tensors_in([*map(_traced, nodes)])
+    tensors = tensors_in([*map(traced_value, nodes)])
     return [n for t in tensors if t.device.type == "tpu" for n in t.shape if is_symbolic(n)]
 
 
@@ -43,10 +44,6 @@ def plan(
         raise CannotJoin(f"{error} is not among its inputs' sizes") from None
 
 
-def _traced(node: fx.Node) -> Any:
-    return node.meta.get("val")
-
-
 def _lie_alike(first: Geometry, second: Geometry) -> bool:
     steps = zip(first.sizes, first.strides, second.strides, strict=True)
     return all(size < 2 or one == other for size, one, other in steps)
@@ -57,8 +54,8 @@ def _view_of_copy(node: fx.Node) -> torch.Tensor:
     op: Any = node.target
     name = op.overloadpacket.__name__.removesuffix("_copy")
     view = aten.reshape.default if op is aten.view_copy.default else getattr(aten, name)
-    given: Any = fx.node.map_arg((node.args, node.kwargs), _traced)
-    mode = _traced(node).fake_mode
+    given: Any = fx.node.map_arg((node.args, node.kwargs), traced_value)
+    mode = traced_value(node).fake_mode
     with mode, mode.shape_env.suppress_guards():
         result = view(*given[0], **given[1])
     if result.untyped_storage() is not given[0][0].untyped_storage():
@@ -89,7 +86,7 @@ class _Planner:
         self._pads = pads
         self._graph, self._signature, self._call = module.graph, signature, TrackedCall(request)
         self._placeholders = module.graph.find_nodes(op="placeholder")
-        self._traced = [*map(_traced, self._placeholders)]
+        self._traced = [*map(traced_value, self._placeholders)]
         on_device, _, tensors, _ = request.arguments
         integers = iter(self._call.arguments(signature, ["numbers"])[-1])
         on_host = (Passed(n, t) for n, t in enumerate(t for t in tensors_in(tensors) if t.is_cpu))
@@ -121,8 +118,8 @@ class _Planner:
         for node, given in zip(self._placeholders, self._inputs, strict=True):
             if isinstance(given, TensorNumber):
                 self._state_bounds(node)
-                self._values[node] = self._input(given.tensor, _traced(node), inputs)
-            elif is_symbolic(traced := _traced(node)) and self._symbols.value(traced) == given:
+                self._values[node] = self._input(given.tensor, traced_value(node), inputs)
+            elif is_symbolic(traced := traced_value(node)) and self._symbols.value(traced) == given:
                 self._values[node] = self._symbols.value(traced)
             else:
                 self._values[node] = pinned(given)
@@ -210,7 +207,7 @@ class _Planner:
         }
 
     def _evaluate(self, node: fx.Node) -> Any:
-        op, traced = node.target, _traced(node)
+        op, traced = node.target, traced_value(node)
         given: Any = fx.node.map_arg((node.args, node.kwargs), self._values.__getitem__)
         args, kwargs = given
         if op is operator.getitem:
@@ -259,7 +256,7 @@ class _Planner:
         return scanning.scan(self._joiner, run, carried, stacks, fixed)
 
     def _view(self, node: fx.Node, base: Any, traced: torch.Tensor) -> Value:
-        base_traced = _traced(node.all_input_nodes[0])
+        base_traced = traced_value(node.all_input_nodes[0])
         if not isinstance(base, Value) or traced.dtype != base.view.dtype:
             raise CannotJoin("it views a tensor as another type, or one on the host")
         base = self._as_traced(base, base_traced)
@@ -275,11 +272,10 @@ class _Planner:
             composite(self._joiner, result, dict(zip(names, arguments, strict=True)))
             return result
         rule = rule_for(op)
-        if not (rule.lowering or rule.decomposition):
+        lacks_padding_rule = self._joiner.bounds and not padding_rule_for(rule.op)
+        if not rule.lowering and (lacks_padding_rule or not rule.decomposition):
             raise CannotJoin(f"PyTorch composes {op.name()} of other ops")
-        if self._joiner.bounds and not padding_rule_for(rule.op):
-            if not rule.lowering:
-                raise CannotJoin(f"PyTorch composes {op.name()} of other ops")
+        if lacks_padding_rule:
             raise Unsupported(f"{op.name()} has no rule for padding")
         results = self._joiner.call(op, arguments)
         results = [*map(self._with_traced_sizes, results, leaves(traced))]

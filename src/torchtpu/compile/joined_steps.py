@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,12 +12,10 @@ from jax import Array
 
 from torchtpu.graph import repeats
 from torchtpu.graph.program import POSITION_MARK
-from torchtpu.graph.step import Step, Traced, Wiring
-from torchtpu.graph.views import abstract
+from torchtpu.graph.step import Step, Wiring, trace_over
 from torchtpu.native.protocol import BufferType
 from torchtpu.ops.kit.context import OFFSET_PER_DRAW
 from torchtpu.ops.kit.numerics import cast
-from torchtpu.runtime import client
 from torchtpu.runtime.digest import digest
 
 # A kind of scalar, and its position among those. An offset's is the number of earlier draws.
@@ -56,7 +54,7 @@ def join(
     return Step(
         name="region",
         digest=digest(described, names, [*outputs.items()], [*scalars], types),
-        traced=functools.cache(functools.partial(trace, run, steps, input_types, types)),
+        traced=functools.cache(functools.partial(trace_over, run, steps, input_types, types)),
         input_types=input_types,
         output_types=[made[slot] for slot in outputs],
         overwritten_inputs=[*outputs.values()],
@@ -102,7 +100,7 @@ def in_pieces(
     calls, taken = [], []
     for piece, word in zip(pieces, earlier_draws, strict=True):
         first, end = firsts[piece.start], firsts[piece.stop]
-        own, inputs, sources = cut_out(parts[piece.start : piece.stop], first)
+        own, inputs, sources = _cut_out(parts[piece.start : piece.stop], first)
         live = [slot for slot in range(first, end) if last_use.get(slot, 0) >= piece.stop]
         replaced = {slot: -1 - outputs[slot] for slot in live if outputs.get(slot, -1) >= 0}
         step = join(
@@ -118,7 +116,7 @@ def in_pieces(
     return dataclasses.replace(whole, wiring=Wiring(calls, taken, [slots[s] for s in outputs]))
 
 
-def cut_out(
+def _cut_out(
     parts: Sequence[Part], first_slot: int
 ) -> tuple[list[Part], dict[Any, int], dict[Source, Source | None]]:
     """The parts with numbers of their own, the position of each slot that they read from outside,
@@ -177,18 +175,3 @@ def _run(
         values |= {next(slots): result for result in results}
         passed += verdicts
     return [values[slot] for slot in outputs] + passed
-
-
-def trace(
-    run: Callable[..., Any],
-    steps: Sequence[Step],
-    input_types: Sequence[BufferType],
-    scalar_types: Sequence[np.dtype],
-) -> Traced:
-    """`run` takes the inputs and the scalars, and calls these steps."""
-    for step in steps:
-        step.traced()
-    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in scalar_types]
-    with client.pinned_settings():
-        closed = jax.make_jaxpr(run)([abstract(buffer) for buffer in input_types], scalars)
-    return Traced(closed.jaxpr, closed.consts)

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from torchtpu.compile import control_flow, strides
+from torchtpu.compile.nodes import traced_value
 from torchtpu.runtime.notices import warn_once
 
 
@@ -43,18 +44,14 @@ def inline(module: fx.GraphModule) -> None:
         delattr(module, name)
 
 
-def _value(node: Any) -> Any:
-    return node.meta.get("val") if isinstance(node, fx.Node) else node
-
-
 def _have_same_sizes(first: Any, second: Any) -> bool:
-    a, b = (getattr(value, "shape", value) for value in map(_value, (first, second)))
+    a, b = (getattr(value, "shape", value) for value in map(traced_value, (first, second)))
     return str(a) == str(b)
 
 
 def _like(node: Any, other: fx.Node, graph: fx.Graph) -> Any:
     """The views that follow were traced for the other's strides and offset."""
-    given, wanted = _value(node), _value(other)
+    given, wanted = traced_value(node), traced_value(other)
     if not (torch.is_tensor(given) and torch.is_tensor(wanted)):
         return node
     if len({str((each.stride(), each.storage_offset())) for each in (given, wanted)}) == 1:

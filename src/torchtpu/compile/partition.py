@@ -16,6 +16,7 @@ from torch._ops import OpOverload
 
 from torchtpu.compile import control_flow, nested, numbers, strides
 from torchtpu.compile.dynamic import symbolic_sizes
+from torchtpu.compile.nodes import traced_value
 from torchtpu.compile.region import caller_of
 from torchtpu.graph.interpreter import composite_kernel, is_view, stepwise_rule
 from torchtpu.graph.rules import join_arguments, rule_for
@@ -54,25 +55,21 @@ def prepare(module: fx.GraphModule) -> None:
     module.recompile()
 
 
-def _value(node: Any) -> Any:
-    return node.meta.get("val") if isinstance(node, fx.Node) else node
-
-
 def _is_free(node: fx.Node) -> bool:
     if node.op != "call_function":
         return False
     if node.target is operator.getitem:
         return _is_free(node.all_input_nodes[0])
     if not isinstance(node.target, OpOverload):
-        return isinstance(_value(node), _SYMBOLS)
+        return isinstance(traced_value(node), _SYMBOLS)
     if node.target.overloadpacket in (aten.sym_size, aten.sym_numel):
         return True
     return is_view(node.target) and node.target.overloadpacket not in _NEED_REAL_STORAGE
 
 
 def _fits_a_region(node: fx.Node, module: fx.GraphModule) -> bool:
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), _value)
-    results = tensors_in(_value(node))
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), traced_value)
+    results = tensors_in(traced_value(node))
     on_host = [t for t in tensors_in([args, [*kwargs.values()]]) if t.device.type != "tpu"]
     if not results or any(t.device.type != "tpu" for t in results) or any(t.dim() for t in on_host):
         return False
@@ -190,7 +187,7 @@ class _Partitioner:
             )
             if is_graph:
                 return inner.copy(node)
-            (placeholder := take(self._outer(node))).meta["val"] = _value(node)
+            (placeholder := take(self._outer(node))).meta["val"] = traced_value(node)
             return placeholder
 
         inner = _Copier(fetch)
@@ -198,7 +195,7 @@ class _Partitioner:
             inner.copy(node)
         symbols = {s for n in symbolic_sizes(*inner.copies) for s in n.node.expr.free_symbols}
         for node in self._module.graph.find_nodes(op="placeholder"):
-            if is_symbolic(_value(node)) and _value(node).node.expr in symbols:
+            if is_symbolic(traced_value(node)) and traced_value(node).node.expr in symbols:
                 inner(node)  # A backward pass may see a size only within products.
         needed = {source for node in self._remaining for source in _sources(node)}
         # Other ranks may need a collective whose result this one drops.
@@ -230,5 +227,5 @@ class _Partitioner:
                     operand = inner.graph.call_function(numbers.unwrap, (given,))
                 copied.replace_input_with(inner.copies[number], operand)
         for node, copied in reversed(inner.copies.items()):
-            if isinstance(_value(node), _SYMBOLS) and not copied.users:
+            if isinstance(traced_value(node), _SYMBOLS) and not copied.users:
                 inner.graph.erase_node(copied)

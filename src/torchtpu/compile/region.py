@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torchtpu import device
 from torchtpu.compile import control_flow, dynamic, scopes
 from torchtpu.compile.joining import CannotJoin
+from torchtpu.compile.nodes import nodes_in
 from torchtpu.graph import repeats
 from torchtpu.graph.interpreter import is_view
 from torchtpu.graph.signature import Signature
@@ -53,8 +54,7 @@ class _Body:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module, nodes = module, module.graph.nodes
         self._sizes = [*{n.node.expr: n for n in dynamic.symbolic_sizes(*nodes)}.values()]
-        parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
-        targets = {node.target for part in parts for node in part.graph.nodes} - {control_flow.SCAN}
+        targets = {node.target for node in nodes_in(module)} - {control_flow.SCAN}
         self._can_pad = not any(map(control_flow.is_higher_order, targets))
         self._has_control_flow = any(control_flow.is_higher_order(node.target) for node in nodes)
         self._can_join = True

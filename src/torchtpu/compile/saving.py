@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from torchtpu import device
 from torchtpu.cache import disk
 from torchtpu.compile import collectives, control_flow, scopes
+from torchtpu.compile.nodes import nodes_in
 from torchtpu.compile.partition import partition
 from torchtpu.native import core
 from torchtpu.runtime.digest import digest
@@ -78,11 +79,6 @@ class CompiledGraph(OutputCode):
 def _compile(graph: fx.GraphModule) -> Callable[..., Any]:
     collectives.inline(graph)
     return partition(graph).forward
-
-
-def nodes_in(module: fx.GraphModule) -> Iterator[fx.Node]:
-    parts = (part for part in module.modules() if isinstance(part, fx.GraphModule))
-    return (node for part in parts for node in part.graph.nodes)
 
 
 def foreign_op_in(module: fx.GraphModule) -> Any:

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from torchtpu.compile import joined_steps
 from torchtpu.compile.joining import CannotJoin, Joiner, Storage, Value, stored
-from torchtpu.graph.step import Step
+from torchtpu.graph.step import Step, trace_over
 from torchtpu.graph.views import Geometry
 from torchtpu.native.protocol import BufferType
 from torchtpu.runtime.digest import digest
@@ -90,7 +90,7 @@ def _loop(
         body,
         name="scan",
         digest=digest("scan", body.digest, carried, stacks, inputs, results),
-        traced=functools.cache(functools.partial(joined_steps.trace, run, [body], inputs, scalars)),
+        traced=functools.cache(functools.partial(trace_over, run, [body], inputs, scalars)),
         input_types=inputs,
         output_types=results,
         scalar_types=scalars,

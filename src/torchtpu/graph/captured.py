@@ -5,15 +5,13 @@ import functools
 import itertools
 from collections.abc import Sequence
 
-import jax
 from jax import Array
 
 from torchtpu.graph.guarding import Health, partial_writes
 from torchtpu.graph.program import Program
-from torchtpu.graph.step import Step, Traced, Wiring
-from torchtpu.graph.views import abstract, with_padding
+from torchtpu.graph.step import Step, Traced, Wiring, trace_over
+from torchtpu.graph.views import with_padding
 from torchtpu.native.protocol import BufferType, Captured, Record
-from torchtpu.runtime import client
 from torchtpu.runtime.digest import digest
 
 Call = tuple[Step, Sequence[int]]
@@ -47,7 +45,7 @@ def plan(captured: Captured) -> Record:
         parts=steps,
         origins_of_parts=captured.origins,
         wiring=Wiring(captured.calls, [*itertools.starmap(range, itertools.pairwise(ends))], slots),
-        has_steady_starts=not captured.is_padded,
+        is_exact_capture=not captured.is_padded,
     )
     return Record(
         created=(),
@@ -108,8 +106,4 @@ def _trace(program: Program, input_types: Sequence[BufferType], slots: Sequence[
         outputs, passed = program.evaluate(Health(), inputs, iter(scalars), slots)
         return outputs + passed
 
-    program.trace_steps()
-    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype, _ in program.used_scalars]
-    with client.pinned_settings():
-        closed = jax.make_jaxpr(run)([abstract(buffer) for buffer in input_types], scalars)
-    return Traced(closed.jaxpr, closed.consts)
+    return trace_over(run, program.ops, input_types, [dtype for dtype, _ in program.used_scalars])

@@ -119,8 +119,8 @@ class Chain:
         whole, registers = self._whole, dict[Any, int]()
         names: list[Any] = [-1 - index for index in range(len(whole.input_types))]
         names += itertools.compress(("words", "doubles"), whole.scalar_counts)
-        constants: dict[Any, Any] = {"flag": transfers.true()}
-        names += [constants.popitem()[0]] if whole.takes_flag else []
+        names += ["flag"] if whole.takes_flag else []
+        constants: dict[Any, Any] = {} if whole.takes_flag else {"flag": transfers.true()}
         constants["verdicts"] = _upload(np.ones(whole.check_count, np.bool_), torch.bool)
         for positions in {(*link.positions,): None for link in self.links}:
             constants[positions] = _upload(np.array(positions, np.int32), torch.int32)

@@ -8,8 +8,10 @@ import jax
 import numpy as np
 from jax import Array
 
+from torchtpu.graph.views import abstract
 from torchtpu.native.protocol import BufferType, Origin
 from torchtpu.ops.kit.context import Check
+from torchtpu.runtime import client
 
 
 class Traced(NamedTuple):
@@ -55,8 +57,8 @@ class Step:
     runs_alone: bool = False
     # Why the op would run on the host, if the platform were a TPU.
     host_on_tpu: str | None = None
-    # Whether its slices are likely to start at the same places in every launch.
-    has_steady_starts: bool = False
+    # Whether it is a capture with no padded sizes.
+    is_exact_capture: bool = False
     # What each of its collectives does, and among which ranks.
     collectives: Sequence[tuple[str, tuple[int, ...]]] = ()
     # The steps within, if it is a capture.
@@ -93,3 +95,18 @@ class Step:
         """From buffers and used scalars to new buffers, and whether each check passed."""
         results = jax.core.eval_jaxpr(*self.traced(), *operands)
         return results[: len(self.output_types)], results[len(self.output_types) :]
+
+
+def trace_over(
+    run: Callable[..., Any],
+    steps: Sequence[Step],
+    input_types: Sequence[BufferType],
+    scalar_types: Sequence[np.dtype],
+) -> Traced:
+    """`run` takes the inputs and the scalars, and calls these steps."""
+    for step in steps:
+        step.traced()
+    scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in scalar_types]
+    with client.pinned_settings():
+        closed = jax.make_jaxpr(run)([abstract(buffer) for buffer in input_types], scalars)
+    return Traced(closed.jaxpr, closed.consts)

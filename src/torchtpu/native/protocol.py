@@ -215,8 +215,6 @@ class Redirect:
 
     kind: ClassVar = PlanKind.REDIRECT
     kernel: Kernel
-    # Set if the kernel is the host fallback.
-    on_host_because: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)

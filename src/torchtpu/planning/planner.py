@@ -140,7 +140,7 @@ def exact_plan(signature: Signature, precision: Precision, check_finite: bool) -
 
 
 def _on_host(reason: str) -> Redirect:
-    return Redirect(functools.partial(fallback.run_on_host, reason=reason), on_host_because=reason)
+    return Redirect(functools.partial(fallback.run_on_host, reason=reason))
 
 
 def _call(function: Callable[..., Any], op: OpOverload, arguments: Sequence[Any]) -> Any:
