@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 import torchtpu
+from torchtpu.distributed.nodes import PRIMITIVE
+from torchtpu.distributed.payloads import Payload
 from torchtpu.preflight.temporaries import temporary_bytes
 from torchtpu.runtime import tiles
 
@@ -126,6 +128,15 @@ def test_without_libtpu_an_estimate_says_what_it_could_not_see(monkeypatch):
 def test_the_rule_for_temporaries_counts_what_is_stored_between_products(function, stored):
     jaxpr = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((512, 512), jnp.float32)).jaxpr
     assert temporary_bytes(jaxpr) // MIB == stored
+
+
+def test_the_rule_for_temporaries_counts_gathered_weights():
+    def gathered_sum(x):
+        payload = Payload("all_gather", "", x.dtype, x.shape, (4, *x.shape))
+        return PRIMITIVE.bind(x, payload=payload, ranks=(0, 1, 2, 3)).sum()
+
+    jaxpr = jax.make_jaxpr(gathered_sum)(jax.ShapeDtypeStruct((512, 512), jnp.float32)).jaxpr
+    assert temporary_bytes(jaxpr) // MIB == 4
 
 
 @pytest.mark.parametrize(

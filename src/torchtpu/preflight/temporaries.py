@@ -19,9 +19,9 @@ from torchtpu.runtime import tiles
 
 _CALLS = {"by_platform", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
 _UNMERGED = (
-    *("argm", "cholesky", "cond", "conv_", "cum", "dot_", "eig", "fft", "gather", "lu"),
-    *("pallas_call", "qr", "ragged_dot", "reduce", "scan", "scatter", "select_and", "sort", "svd"),
-    *("top_k", "triangular_solve", "while"),
+    *("argm", "cholesky", "collective", "cond", "conv_", "cum", "dot_", "eig", "exchange", "fft"),
+    *("gather", "lu", "pallas_call", "qr", "ragged_dot", "reduce", "scan", "scatter", "select_and"),
+    *("sort", "svd", "top_k", "triangular_solve", "while"),
 )
 
 
