@@ -197,6 +197,48 @@ def test_lengths_within_a_bucket_share_a_program():
     compare(job)
 
 
+def test_a_shape_is_recorded_once_in_a_known_bucket():
+    def job(wrap):
+        model = GPT(vocabulary=16, width=8, layers=1).to("tpu")
+        optimizer = optim.AdamW(model.parameters())
+        scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+        @wrap
+        def step(ids):
+            optimizer.zero_grad()
+            loss = model(ids).square().sum() / ids.size(1)
+            loss.backward()
+            optimizer.step()
+            scheduler.step()
+            return loss
+
+        def run(length):
+            ids = torch.randint(16, (2, length)).to("tpu")
+            return is_replayed(lambda: losses.append(step(ids)))
+
+        losses = []
+        for length in (20, 22, 22, 22, 22):
+            run(length)
+        replayed = [*map(run, (27, 19, 27, 19, 27, 19, 27))]
+        assert replayed[4:] == [wrap is torch.tpu.capture] * 3
+        return losses
+
+    compare(job)
+
+
+def test_a_shape_that_runs_other_python_needs_its_own_proof():
+    @torch.tpu.capture
+    def step(ids):
+        return ids * (max(2, 3) if ids.size(1) == 27 else 3)
+
+    def replays(length):
+        ids = torch.ones(2, length, dtype=torch.long).to("tpu")
+        return [is_replayed(lambda: step(ids)) for _ in range(5)]
+
+    replays(20)
+    assert [replays(25).index(True), replays(27).index(True)] == [2, 3]
+
+
 def test_arguments_of_every_kind():
     def job(wrap):
         @wrap
@@ -391,3 +433,18 @@ def test_calls_that_are_all_first_ones_are_fused():
         torch.tpu.reset_stats()
         step(x, rate / 7)
     assert torch.tpu.stats().launches == 1
+
+
+def test_what_a_compiled_function_reads_by_name_is_guarded():
+    def job(wrap):
+        settings, results = types.SimpleNamespace(), []
+        scaled = torch.compile(lambda x: x * getattr(settings, "scale", 2))
+        step = wrap(lambda x: scaled(x) + 1)
+        for scale in (None, 3, 5):
+            vars(settings).update({"scale": scale} if scale else {})
+            results += [step(batch()) for _ in range(5)]
+            x = batch()
+            assert is_replayed(functools.partial(step, x)) == (wrap is torch.tpu.capture)
+        return results
+
+    compare(job)

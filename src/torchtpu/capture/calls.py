@@ -17,7 +17,7 @@ from torchtpu.capture.state import ABSENT, Identical, State, Unseen
 # It is given the call's result.
 Sequel = Callable[[Any], None] | None
 
-_BY_NAME = (getattr, hasattr, setattr, delattr)
+BY_NAME = (getattr, hasattr, setattr, delattr)
 _BY_NAME_METHODS = ("__getattribute__", "__setattr__", "__delattr__")
 _BY_KEY_METHODS = ("get", "__getitem__", "__contains__")
 _BY_IDENTITY = (isinstance, issubclass, id, callable, super)
@@ -66,7 +66,7 @@ def _note_c_function(
     first = args[0] if args else None
     if function in _BY_IDENTITY:
         state.use_class(type(first))
-    elif (function in _BY_NAME or name in _BY_NAME_METHODS) and len(args) > 1:
+    elif (function in BY_NAME or name in _BY_NAME_METHODS) and len(args) > 1:
         if isinstance(args[1], str):
             state.attribute(first, args[1])
     elif function is vars and args:

@@ -34,7 +34,9 @@ def repeat_reads(state: State, guards: Any, frame: types.FrameType) -> None:
     for source in dict.fromkeys(_sources(guards)):
         with contextlib.suppress(AttributeError, LookupError):  # It is guarded to be absent.
             value = _read(state, _parsed(source), names)
-            if not isinstance(value, dict) or "__name__" not in value:  # Not a module's globals.
+            is_globals = isinstance(value, dict) and "__name__" in value
+            # What it has read through `getattr` and the like has guards of its own.
+            if not (is_globals or any(value is function for function in calls.BY_NAME)):
                 state.use(value, is_deep=False)
 
 

@@ -69,6 +69,8 @@ class Observer:
         self._state, self._schedulers = state, schedulers
         # Why the step cannot be replayed, and where.
         self.obstacle: str | None = None
+        # A hash of the instructions that have run, in order.
+        self.path = 0
         self._unobserved: Frame | None = None
         self._leave_unobserved = contextlib.ExitStack()
         self._sequels: dict[int, Callable[[Frame], None]] = {}
@@ -195,6 +197,7 @@ class Observer:
                 if sequel and event == "opcode":
                     sequel(frame)
             if event == "opcode" and (action := actions.get(frame.f_lasti)):
+                self.path = hash((self.path, id(action)))
                 operands = self._slots_of(frame, action.first_slot, action.slots)
                 self._state.move_to(frame, action.writes)
                 self._handlers[action.use](frame, action, operands)

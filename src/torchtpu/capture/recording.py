@@ -4,7 +4,7 @@ import gc
 import itertools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class Recording:
         self._results: list[torch.Tensor] = []
         # Which of the optimizers' settings two recordings in a row have shown it to follow. None
         # until it has agreed with another at all.
-        self._followed: set[int] | None = None
+        self.followed: set[int] | None = None
 
     def make(
         self, function: Any, arguments: Arguments, seeks_padding: bool, is_observed: bool
@@ -98,7 +98,7 @@ class Recording:
             observer.stop("draws random numbers on the host, or changes a setting", None)
         if arguments.pass_changes_on():
             observer.stop("changes a list or a dict that it is given", None)
-        self.obstacle = observer.obstacle
+        self.obstacle, self._path = observer.obstacle, observer.path
         return self._take_apart(result, arguments, state) if core().is_capturing() else result
 
     def _take_apart(self, result: Any, arguments: Arguments, state: State) -> Any:
@@ -182,11 +182,16 @@ class Recording:
         return given
 
     @property
+    def course(self) -> Hashable:
+        """Equal for two that ran the same instructions and the same ops, at any sizes."""
+        return self._path, self._fingerprint.digest
+
+    @property
     def is_proven(self) -> bool:
-        if self._followed is None:
+        if self.followed is None:
             return False
         settings = self._host.settings()
-        return settings == self._settings or self._changed(settings) <= self._followed
+        return settings == self._settings or self._changed(settings) <= self.followed
 
     def _changed(self, settings: list[Any]) -> set[int]:
         differences = map(operator.ne, settings, self._settings)
@@ -211,7 +216,7 @@ class Recording:
             return "it copies other data from the host in each call"
         if self._spec != earlier._spec or not all(map(is_same, self._leaves, earlier._leaves)):
             return "it returns something that changes, and is not a tpu tensor"
-        self._followed = (earlier._followed or set()) | earlier._changed(self._settings)
+        self.followed = (earlier.followed or set()) | earlier._changed(self._settings)
         return None
 
     def is_comparable_with(self, other: "Recording") -> bool:

@@ -2,6 +2,7 @@
 
 The first call runs as it is, and makes any state that is made lazily. The next ones are recorded,
 and then run as one program. Once a recording has predicted the one after it, calls are replayed.
+That proof also holds for other shapes, if their Python takes the same course.
 """
 
 import dataclasses
@@ -54,6 +55,8 @@ class _Kind:
 
     def __init__(self, arguments: Arguments) -> None:
         self.by_shapes: Lru[Hashable, _Attempts] = Lru(_MOST_SHAPES)
+        # By a proven recording's course: the optimizers' settings that it follows.
+        self.proofs: Lru[Hashable, set[int] | None] = Lru(_MOST_SHAPES)
         # Why its Python runs in each call from now on.
         self.given_up_because: str | None = None
         # In its second step DDP rebuilds its buckets, and reads the device to do so.
@@ -213,8 +216,12 @@ class CapturedStep:
         )
         attempts.obstacles = attempts.obstacles + 1 if recording.obstacle else 0
         attempts.in_vain += 1
-        if earlier and predicted is not None and not recording.obstacle:
-            if not (reason := recording.difference_from(earlier, predicted)):
+        if not (earlier or recording.obstacle):
+            recording.followed = kind.proofs.get(recording.course)
+        elif earlier and predicted is not None and not recording.obstacle:
+            reason = recording.difference_from(earlier, predicted)
+            kind.proofs.put(recording.course, recording.followed)
+            if not reason:
                 attempts.in_vain = 0
                 return result
             if is_audit and recording.is_comparable_with(earlier):
