@@ -10,14 +10,18 @@ import torch
 import transformers
 
 from benchmarks import figures
+from benchmarks.jobs import SMOLLM2
 from benchmarks.processes import ROOT, run
 
 _STEPS_UNTIL_STEADY, _STEADY_STEPS = 5, 20
 
 
 def _llama(layers):
+    if layers == "SmolLM2":
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        return load(SMOLLM2, dtype=torch.float32).to("tpu")
     sizes = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=layers, **sizes)
+    config = transformers.LlamaConfig(vocab_size=512, num_hidden_layers=int(layers), **sizes)
     return transformers.LlamaForCausalLM(config).to("tpu")
 
 
@@ -37,7 +41,8 @@ def _training(model, wrap_model, wrap_step):
 
 def _decoding(model, wrap_model, wrap_step):
     cache, forward = transformers.StaticCache(model.eval().config, 64), wrap_model(model)
-    cache.early_initialization(1, 4, 16, torch.float32, torch.device("tpu", 0))
+    heads = model.config.num_key_value_heads, model.config.head_dim
+    cache.early_initialization(1, *heads, torch.float32, torch.device("tpu", 0))
 
     @wrap_step
     @torch.no_grad()
@@ -52,14 +57,15 @@ def _plain(function):
 
 
 def timed(job, how, layers):
-    """CPU seconds. `how` is "capture", or a backend of `torch.compile`."""
+    """CPU seconds. `how` is "capture", "fused", or a backend of `torch.compile`."""
     import torchtpu  # noqa: F401
 
     def compiled(model):
         return torch.compile(model, backend=how)
 
-    wrappers = (_plain, torch.tpu.capture) if how == "capture" else (compiled, _plain)
-    step = {"training": _training, "decoding": _decoding}[job](_llama(int(layers)), *wrappers)
+    uncompiled = {"capture": (_plain, torch.tpu.capture), "fused": (_plain, _plain)}
+    wrappers = uncompiled.get(how, (compiled, _plain))
+    step = {"training": _training, "decoding": _decoding}[job](_llama(layers), *wrappers)
     torch.tpu.reset_stats()
     ends = [time.process_time()]
     for at in range(_STEPS_UNTIL_STEADY + _STEADY_STEPS):
@@ -83,6 +89,9 @@ def _rows():
     for job in ("training", "decoding"):
         deep, shallow = (run("depth", job, "capture", n)["until steady"] for n in (24, 3))
         yield f"Captured {job}, first five steps: 24 layers over 3", ratio(deep, shallow)
+    captured = run("depth", "decoding", "capture", "SmolLM2")["until steady"]
+    fused = run("depth", "decoding", "fused", "SmolLM2", TORCH_TPU_MODE="fused")["until steady"]
+    yield "SmolLM2, first five tokens: captured over Fused", ratio(captured, fused)
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         cold, warm = (run("depth", "decoding", "tpu", 32, cache=ours) for _ in range(2))
         aot, eager = (run("depth", "decoding", x, 32, cache=theirs) for x in ("aot_eager", "eager"))

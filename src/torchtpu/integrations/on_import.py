@@ -44,8 +44,13 @@ _LIBRARIES: dict[str, tuple[str, ...]] = {
     "pytorch_lightning.trainer.connectors.accelerator_connector": ("lightning", "add_accelerator"),
     "safetensors": ("safetensors", "load_onto_the_device"),
     "sentence_transformers.util.environment": ("sentence_transformers", "choose_the_device"),
-    "transformers.cache_utils": ("transformers", "offload_caches"),
+    "transformers.cache_utils": (
+        "transformers_caches",
+        "offload_caches",
+        "update_the_running_layer",
+    ),
     "transformers.generation.utils": ("transformers", "round_static_caches"),
+    "transformers.modeling_layers": ("transformers_caches", "look_up_before_compiled_layers"),
     "transformers.trainer": ("transformers", "save_the_generator"),
     "transformers.utils.import_utils": ("transformers", "notice_captures", "offer_flex_attention"),
 }

@@ -69,30 +69,3 @@ def round_static_caches(generation: Any) -> None:
         if self.device.type == "tpu" and policy.setting() is not policy.Setting.OFF:
             max_cache_len = bucket(max_cache_len)
         return original(self, cache_implementation, batch_size, max_cache_len, *rest, **options)
-
-
-def offload_caches(caches: Any) -> None:
-    """An offloaded cache waits for CUDA's streams. Ours run in order."""
-
-    @around(caches.Cache, "update")
-    def _(
-        original: Any,
-        self: Any,
-        key_states: Any,
-        value_states: Any,
-        layer_idx: int,
-        *rest: Any,
-        **options: Any,
-    ) -> Any:
-        given = key_states, value_states, layer_idx, *rest
-        if not (self.offloading and key_states.device.type == "tpu"):
-            return original(self, *given, **options)
-        if layer_idx < len(self.layers):
-            self.layers[layer_idx].prefetch()
-        self.offloading = False
-        try:
-            states = original(self, *given, **options)
-        finally:
-            self.offloading = True
-        self.offload(layer_idx, self.only_non_sliding)
-        return states
