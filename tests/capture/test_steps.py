@@ -435,16 +435,29 @@ def test_calls_that_are_all_first_ones_are_fused():
     assert torch.tpu.stats().launches == 1
 
 
-def test_what_a_compiled_function_reads_by_name_is_guarded():
-    def job(wrap):
-        settings, results = types.SimpleNamespace(), []
-        scaled = torch.compile(lambda x: x * getattr(settings, "scale", 2))
-        step = wrap(lambda x: scaled(x) + 1)
-        for scale in (None, 3, 5):
-            vars(settings).update({"scale": scale} if scale else {})
-            results += [step(batch()) for _ in range(5)]
-            x = batch()
-            assert is_replayed(functools.partial(step, x)) == (wrap is torch.tpu.capture)
-        return results
-
-    compare(job)
+@pytest.mark.parametrize(
+    ("kind", "add"),
+    [
+        (types.SimpleNamespace, setattr),
+        (type("Settings", (), {}), setattr),
+        (type("Slots", (), {"__slots__": ("scale",)}), setattr),
+        (lambda: type("Class", (), {}), setattr),
+        (nn.Identity, setattr),
+        (nn.Identity, nn.Module.register_buffer),
+    ],
+)
+@pytest.mark.parametrize(
+    "scale_of",
+    [lambda owner: getattr(owner, "scale", 2), lambda x: x.scale if hasattr(x, "scale") else 2],
+)
+def test_what_a_compiled_function_reads_by_name_is_guarded(kind, add, scale_of):
+    torch.compiler.reset()
+    settings = kind()
+    scaled = torch.compile(lambda x: x * scale_of(settings), fullgraph=True)
+    step = torch.tpu.capture(lambda x: scaled(x) + 1)
+    for scale in (2, 3, 5):
+        if scale != 2:
+            add(settings, "scale", torch.tensor(scale).to("tpu"))
+        for x in (batch() for _ in range(5)):
+            assert_same(step(x), x * scale + 1)
+        assert is_replayed(functools.partial(step, x))

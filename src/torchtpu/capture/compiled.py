@@ -14,6 +14,7 @@ from torchtpu.capture.state import State, Unseen
 
 # A local, a global or a module. The other guards are on this thread's settings.
 _STARTS_FROM_A_NAME = re.compile(r"\b[LG]\[|__import__\(")
+_HAS_NO_ATTRIBUTE = re.compile(r"not hasattr\(.*?, '([^']*)'\)(?: +#|$)")
 
 
 def guards_of(code: types.CodeType) -> Any:
@@ -48,7 +49,18 @@ def _sources(manager: Any) -> Iterator[str]:
     for child in children:
         if _STARTS_FROM_A_NAME.search(source := child.get_source()):
             yield source
+            yield from _absent_attributes(child, source)
         yield from _sources(child)
+
+
+def _absent_attributes(manager: Any, source: str) -> Iterator[str]:
+    """Where each would be found if it were added."""
+    for guard in manager.get_leaf_guards():
+        for code in guard.verbose_code_parts():
+            if absent := _HAS_NO_ATTRIBUTE.match(code):
+                yield f"getattr({source}, {absent[1]!r})"
+                for members in ("_parameters", "_buffers", "_modules"):
+                    yield f"{source}.{members}[{absent[1]!r}]"
 
 
 @functools.lru_cache(maxsize=1 << 15)
