@@ -92,6 +92,11 @@ def _rows():
     captured = run("depth", "decoding", "capture", "SmolLM2")["until steady"]
     fused = run("depth", "decoding", "fused", "SmolLM2", TORCH_TPU_MODE="fused")["until steady"]
     yield "SmolLM2, first five tokens: captured over Fused", ratio(captured, fused)
+    replayed, fused = (run("measure", x, "smollm2")["host"] * 1e3 for x in ("capture", "fused"))
+    yield (
+        "SmolLM2, a token's host time in milliseconds: replayed over Fused",
+        ratio(replayed, fused),
+    )
     with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
         cold, warm = (run("depth", "decoding", "tpu", 32, cache=ours) for _ in range(2))
         aot, eager = (run("depth", "decoding", x, 32, cache=theirs) for x in ("aot_eager", "eager"))
