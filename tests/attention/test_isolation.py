@@ -12,7 +12,6 @@ from tests.attention.formula import CLOSE, plain
 from tests.attention.test_packed import (
     attend,
     attend_jagged,
-    needs_pages,
     one_by_one,
     packing,
     paged,
@@ -130,7 +129,6 @@ def test_blocks_and_queries_that_a_block_mask_leaves_out():
     assert_same(gradients(ours, *to("tpu", inputs)), expected, **CLOSE)
 
 
-@needs_pages
 @pytest.mark.parametrize("array", [1, 2])
 def test_the_pages_of_another_sequence(array):
     inputs = packing([1, 2, 1], key_lengths := [7, 9, 6])

@@ -138,7 +138,6 @@ def test_nan_outside_every_sequence_stays_with_the_kernel(kernel_on_the_stand_in
     assert len(kernel_on_the_stand_in) == 2
 
 
-@test_packed.needs_pages
 def test_paged_keys_in_the_tpus_form(kernel_on_the_stand_in):
     query, key, value, queries, keys = test_packed.packing([100, 33], lengths := [110, 70], 64)
     *pools, table = test_packed.paged(key, value, lengths, page_size=16)

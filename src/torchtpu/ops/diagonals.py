@@ -50,7 +50,8 @@ def _pad_diagonal(form: Form, x: torch.Tensor, offset: int, rows: int, columns: 
 
     def derive(layouts: Layouts) -> Dim:
         dims = layouts["rows"], layouts["columns"]
-        bound = length(*map(extents.length_of, dims)) * any(map(extents.is_padded, dims))
+        # Whatever the offset, so that a size that equals a side's has that side's bound too.
+        bound = min(map(extents.length_of, dims)) * any(map(extents.is_padded, dims))
         return extents.padded(length(x.size(rows), x.size(columns)), bound)
 
     matrices, diagonals = _labels(form, x.dim(), rows, columns)
