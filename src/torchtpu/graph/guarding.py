@@ -15,12 +15,11 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
+from torchtpu.graph.evaluating import Equation, Values
 from torchtpu.graph.step import Step
-from torchtpu.runtime import jax_internals
 
 # From a collective's ranks and this rank's flag to whether every rank is fine.
 Share = Callable[[tuple[int, ...], Array], Array]
-Equation = Any
 
 # Where the size and the dtype stay, these keep every element, and all but the last their order.
 _REARRANGES = (
@@ -74,7 +73,7 @@ class Health:
         self, step: Step, buffers: Sequence[Array], operands: Sequence[Array]
     ) -> tuple[list[Array], list[Array]]:
         jaxpr, constants = step.traced()
-        values = _Values(
+        values = Values(
             zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *operands], strict=True)
         )
         partial = partial_writes(step)
@@ -105,7 +104,7 @@ class Health:
             results[output] = lax.select(is_due, results[output], old)
         return results, verdicts
 
-    def _run_stop(self, equation: Equation, values: "_Values") -> None:
+    def _run_stop(self, equation: Equation, values: Values) -> None:
         assert self.is_fine is not None
         given = [*map(values.read, equation.invars)]
         if self._share and equation.primitive.name == "collective":
@@ -132,25 +131,6 @@ def _all(first: Any, others: Sequence[Any]) -> Any:
 
 def _is_false(verdict: Any) -> bool:
     return isinstance(verdict, Literal) and not verdict.val
-
-
-class _Values(dict[Any, Any]):
-    """By the variables of a jaxpr that is evaluated in parts."""
-
-    def has(self, var: Any) -> bool:
-        return isinstance(var, Literal) or var in self
-
-    def read(self, var: Any) -> Any:
-        dtype = var.aval.dtype
-        return jnp.asarray(var.val, dtype) if isinstance(var, Literal) else self[var]
-
-    def evaluate(self, equations: Sequence[Equation]) -> None:
-        read = (var for e in equations for var in e.invars if not isinstance(var, Literal))
-        inputs = [var for var in dict.fromkeys(read) if var in self]
-        outputs = [var for equation in equations for var in equation.outvars]
-        part = jax_internals.jaxpr_of([], inputs, outputs, equations)
-        results = jax.core.eval_jaxpr(part, [], *map(self.__getitem__, inputs))
-        self.update(zip(outputs, results, strict=True))
 
 
 def partial_writes(step: Step) -> dict[int, list[Equation]]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from torchtpu.graph import direct_indexing
 from torchtpu.graph.views import abstract
 from torchtpu.native.protocol import BufferType, Origin
 from torchtpu.ops.kit.context import Check
@@ -109,4 +110,5 @@ def trace_over(
     scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in scalar_types]
     with client.pinned_settings():
         closed = jax.make_jaxpr(run)([abstract(buffer) for buffer in input_types], scalars)
+        closed = direct_indexing.applied_to(closed)
     return Traced(closed.jaxpr, closed.consts)

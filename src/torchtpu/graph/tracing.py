@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from jax import Array
 
-from torchtpu.graph import tpu_limits, views
+from torchtpu.graph import direct_indexing, tpu_limits, views
 from torchtpu.graph.interpreter import Interpreter, storage_of
 from torchtpu.graph.signature import HostNumber, Signature
 from torchtpu.graph.step import Step, Traced
@@ -40,6 +40,7 @@ class Buffers:
 
     def begin(self, signature: Signature, sizes: Sequence[Array], effects: context.Effects) -> None:
         """Gets the true sizes of padded dimensions, before anything is read."""
+        self._effects = effects
 
     def read(self, number: int, buffer: Array | None, starts: Sequence[Array]) -> Array:
         return views.read(self.accesses[number], buffer, starts)
@@ -48,7 +49,12 @@ class Buffers:
         self, number: int, buffer: Array | None, starts: Sequence[Array], value: Array
     ) -> tuple[Array, BufferType]:
         access = self.accesses[number]
-        return views.write(access, buffer, starts, value), access.written_type
+        new = views.write(access, buffer, starts, value)
+        if not (access.is_retyped and self._effects.writes_by_index) or buffer is None:
+            return new, access.written_type
+        # Even through a view of all of it, such a write changes too little to retype the buffer.
+        stored = abstract(access.partly_written_type)
+        return views.reinterpret(new, stored.dtype, stored.shape), access.partly_written_type
 
     def store(self, position: int, geometry: Geometry, value: Array) -> Array:
         """The buffer for a new tensor, at this position among the flattened results."""
@@ -73,6 +79,7 @@ def trace(
             [abstract(buffer_type) for buffer_type in buffer_types],
             [jax.ShapeDtypeStruct((), dtype) for dtype in scalar_types + _RANDOM_STATE],
         )
+        closed = direct_indexing.applied_to(closed)
         jaxpr, used = jax_internals.without_dead_code(closed.jaxpr)
 
     host_on_tpu = tpu_limits.reason_to_refuse(jaxpr)

@@ -140,10 +140,13 @@ class Access:
 
     @property
     def written_type(self) -> BufferType:
+        is_replaced = self.is_retyped and self.is_whole
+        return self.view.buffer_type if is_replaced else self.partly_written_type
+
+    @property
+    def partly_written_type(self) -> BufferType:
         if not self.is_retyped:
             return self.buffer
-        if self.is_whole:
-            return self.view.buffer_type
         return self.buffer._replace(dtype=_AS_BITS.get(self.buffer.dtype, self.buffer.dtype))
 
 
@@ -282,8 +285,10 @@ def _fitted(array: Array, dtype: np.dtype, shape: Shape) -> Array:
     size = math.prod(shape)
     if array.dtype.itemsize == dtype.itemsize and array.size == size:
         return lax.bitcast_convert_type(array, dtype).reshape(shape)
-    missing = max(0, size * dtype.itemsize // array.dtype.itemsize - array.size)
-    return jnp.pad(array.reshape(-1), (0, missing)).view(dtype)[:size].reshape(shape)
+    array = array.reshape(-1)
+    if (missing := size * dtype.itemsize // array.dtype.itemsize - array.size) > 0:
+        array = jnp.pad(array, (0, missing))
+    return array.view(dtype)[:size].reshape(shape)
 
 
 def read(access: Access, buffer: Array | None, starts: Sequence[Any]) -> Array:

@@ -174,6 +174,13 @@ def without_dead_code(jaxpr: Any) -> tuple[Any, list[bool]]:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
 
 
+def with_live_equations(closed: Any) -> Any:
+    """A closed jaxpr that still takes all its inputs."""
+    jaxpr = closed.jaxpr
+    pruned, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    return closed.replace(jaxpr=pruned)
+
+
 def origin(x: Any) -> tuple[str | None, Sequence[Any]]:
     """The primitive that made an array in this trace, if one did, and its operands."""
     equation = x.parent if isinstance(x, partial_eval.DynamicJaxprTracer) else None

@@ -46,6 +46,7 @@ class Effects:
     # In a graph, by the storage of each input that it writes: how many checks came before.
     checks_before_writes: dict[int, int] = dataclasses.field(default_factory=dict)
     writes_in_kernel: bool = False
+    writes_by_index: bool = False
     collectives: list[tuple[str, tuple[int, ...]]] = dataclasses.field(default_factory=list)
     number_checks: list[NumberCheck] = dataclasses.field(default_factory=list)
     # Where the arrays are padded: each argument's dimensions, by its meta tensor's id, and those
@@ -97,6 +98,10 @@ def element(index: int) -> contextlib.AbstractContextManager[None]:
 def argument(index: int) -> Any:
     """The meta tensor or number that the op was given, for a lowering that needs its strides."""
     return _current.get().arguments[index]
+
+
+def note_write_by_index() -> None:
+    _current.get().effects.writes_by_index = True
 
 
 def is_transposed(matrix: Array) -> bool:

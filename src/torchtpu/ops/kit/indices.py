@@ -73,6 +73,7 @@ def slices(x: Array, dim: int, index: Array, **options: Any) -> Key:
 
 def combined(x: Array, key: Key, source: Scalar, method: str) -> Array:
     """One scatter. `method` is that of `Array.at`."""
+    context.note_write_by_index()
     if x.dtype == np.bool_:
         method = {"add": "max", "multiply": "min"}.get(method, method)
     elif method in ("add", "multiply") and x.size <= _WIDENING_LIMIT * _count(x, key):
