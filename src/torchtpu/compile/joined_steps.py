@@ -66,6 +66,7 @@ def join(
         checks_before_writes={at: checks_before[slot] for at, slot in enumerate(outputs)},
         runs_alone=True,
         host_on_tpu=next((step.host_on_tpu for step in steps if step.host_on_tpu), None),
+        collectives=[call for step in steps for call in step.collectives],
         scopes_within=[(*part.scopes, part.step.name) for part in parts] if is_shared else (),
     )
 

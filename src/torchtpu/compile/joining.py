@@ -154,8 +154,8 @@ class Joiner:
         signature = Signature(rule_for(op), given, [*zip(plain, aliases, strict=True)], [*operands])
         located = [views.describe(tensor.request()) for tensor in tensors]
         record = self._record(signature, arguments, [each.access for each in located], operands)
-        if isinstance(record.step, Step) and record.step.collectives:
-            raise CannotJoin("it has a collective")
+        if self._pads and isinstance(record.step, Step) and record.step.collectives:
+            raise CannotJoin("it has a collective, and sizes that vary")
         self._check_numbers(record, [*operands.values()])
         starts = [start for each in located for start in each.starts]
         words = [*starts, *(self._canonical(size) for size in record.words)]

@@ -17,6 +17,7 @@ from jax.extend.core import Literal
 
 from torchtpu.graph.evaluating import Equation, Values
 from torchtpu.graph.step import Step
+from torchtpu.runtime.errors import PEER_FAILED
 
 # From a collective's ranks and this rank's flag to whether every rank is fine.
 Share = Callable[[tuple[int, ...], Array], Array]
@@ -95,7 +96,8 @@ class Health:
         outputs = [*map(values.read, jaxpr.outvars)]
         results, verdicts = outputs[:count], outputs[count:]
         if step.collectives and self._share:
-            verdicts[-1] = peers_are_fine
+            own = (at for at, check in enumerate(step.checks) if check.message == PEER_FAILED)
+            verdicts[max(own)] = peers_are_fine
         for output in (output for output in step.guards if output not in partial):
             is_due: Any = self.is_fine
             if output in step.checks_before_writes and not step.collectives:

@@ -17,6 +17,7 @@ from tests.distributed.ranks import training
 from tests.distributed.ranks.collectives import blank, of_all, of_rank
 from tests.distributed.ranks.launcher import scenario
 from tests.helpers import assert_same
+from tests.programs.test_chains import Deep
 from torchtpu.runtime import jax_internals, notices
 
 STEPS = 7
@@ -173,6 +174,34 @@ def a_deep_step_is_a_few_programs(rank, size, folder):
     assert stats.ops <= 3 and 8 < stats.launches < 32, stats  # Two copy its arguments.
     whole = [p.full_tensor() for p in model.parameters()]
     assert_same(whole, [*expected.parameters()], rtol=1e-3, atol=1e-3)
+
+
+@scenario("strict")
+def a_deep_graph_is_a_few_programs(rank, size, folder):
+    def network(device, averaged):
+        torch.manual_seed(1)
+        model, seen = Deep(32).to(device), torch.zeros(8, device=device)
+
+        def run(ids):
+            x = model.words(ids)
+            for layer in model.layers:
+                x = x + averaged(layer(x, ids.new_zeros(1))) / 8
+            return seen.add_(x[0, 0]) + x + model.words(ids)
+
+        return torch.no_grad()(run), seen
+
+    ids, share = torch.arange(32).view(2, 16) % 20, torch.tensor(rank / sum(range(size))).to("tpu")
+    run, seen = network("tpu", lambda x: functional.all_reduce(x * share, "sum", dist.group.WORLD))
+    run, (reference, _) = torch.compile(run, fullgraph=True), network("cpu", lambda x: x)
+    for _ in range(2):
+        torch.tpu.reset_stats()
+        assert_same(run(ids.to("tpu")), reference(ids), rtol=1e-3, atol=1e-3)
+    stats = torch.tpu.stats()
+    assert stats.ops == 1 and 6 <= stats.launches < 16, stats
+    before = seen.cpu()
+    with pytest.raises(IndexError if rank == 1 else dist.DistBackendError):
+        run((ids + 20 * (rank == 1)).to("tpu")).cpu()
+    assert_same(seen, before)
 
 
 @scenario("fused")
