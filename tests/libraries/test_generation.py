@@ -145,6 +145,22 @@ def test_decoding_copies_neither_weights_nor_the_cache(how, monkeypatch):
     assert max(needed) < min(smallest_weight, one_cache) / 2
 
 
+def test_generate_batch_sizes_its_pool_from_the_devices_memory():
+    models = on_both(language_model("llama"))
+    lengths = GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)
+
+    def tokens(model):
+        batching = ContinuousBatchingConfig(max_memory_percent=0.02, max_batch_tokens=64)
+        outputs = model.generate_batch(sequences(3).tolist(), lengths, batching, progress_bar=False)
+        return [output.generated_tokens for output in outputs.values()]
+
+    # The stand-in offers an eighth of what is free.
+    share, before = torch.tpu.mem_get_info()[0] * 0.02 / 8, torch.tpu.memory_allocated()
+    torch.tpu.reset_peak_memory_stats()
+    assert tokens(models[1]) == tokens(models[0]) != [[]] * 3
+    assert share / 4 < torch.tpu.max_memory_allocated() - before < share
+
+
 def test_generate_batch_compiles_nothing_for_new_lengths_in_known_buckets():
     models = on_both(language_model("llama"))
     lengths = GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)

@@ -49,6 +49,10 @@ _LIBRARIES: dict[str, tuple[str, ...]] = {
         "offload_caches",
         "update_the_running_layer",
     ),
+    "transformers.generation.continuous_batching.continuous_api": (
+        "transformers_batching",
+        "size_the_pool",
+    ),
     "transformers.generation.utils": ("transformers", "round_static_caches"),
     "transformers.modeling_layers": ("transformers_caches", "look_up_before_compiled_layers"),
     "transformers.trainer": ("transformers", "save_the_generator"),
