@@ -12,6 +12,7 @@ os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{_programs}-graphs"
 import pytest
 import torch
 
+from tests.helpers import forget_programs_in_memory
 from torchtpu.runtime import offline, tpu_host
 from torchtpu.shapes import places
 
@@ -43,6 +44,14 @@ def _skip_on_reaching_a_missing_tpu_compiler(monkeypatch):
     """What a test checks on the stand-in before that still counts."""
     if not tpu_host.has_libtpu():
         monkeypatch.setattr(offline, "devices", _skip_for_libtpu)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_programs():
+    """At their limit some are dropped at random, and a test would count those that come back."""
+    if torch.tpu.is_initialized():
+        torch.tpu.wait_for_compiles()
+        forget_programs_in_memory()
 
 
 @pytest.fixture(autouse=True)
