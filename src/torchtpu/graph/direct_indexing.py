@@ -18,8 +18,6 @@ from torchtpu.graph.excerpts import Contents, Excerpt, Excerpts
 from torchtpu.graph.runs import Choice, Runs
 from torchtpu.runtime import jax_internals
 
-_CHANGES_TYPE = lax.bitcast_convert_type_p
-
 
 class _Rewrite(NamedTuple):
     """Gives `target`, which is a variable or new contents, from the root's array."""
@@ -52,8 +50,7 @@ def applied_to(closed: Any) -> Any:
 
 
 def _may_index(equation: Equation) -> bool:
-    name = equation.primitive.name
-    return name.startswith(("gather", "scatter")) or equation.primitive is _CHANGES_TYPE
+    return bool(equation.primitive.name.startswith(("gather", "scatter", "bitcast_convert_type")))
 
 
 class _Finder:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from torchtpu.graph.excerpts import Excerpt, dense_strides
 from torchtpu.graph.views import reinterpret
 from torchtpu.native.protocol import Shape
+from torchtpu.ops.kit.indices import index_dtype
 
 _DROP = lax.GatherScatterMode.FILL_OR_DROP
 
@@ -52,11 +53,13 @@ class Runs:
         self._grid = (*shape[:first], math.prod(shape[first : last + 1]))
         self._unit = strides[last]
         self._run = (self.nbytes // self._unit, *shape[last + 1 :])
+        # As gathers and scatters name them: a run's own, those that it lacks, and the indexed.
+        self._dims = (*range(1, len(self._run) + 1),), (*range(first),), (*range(first + 1),)
 
     def addresses(self, index: Array | None, read: Callable[[Any], Array]) -> Array:
         """For each box and each run in it. One that is left out is at the root's end."""
         excerpt, choice, end = self._excerpt, self._choice, math.prod(self._grid)
-        dtype = np.int32 if end < 2**31 - 1 else np.int64
+        dtype = index_dtype(end)
         address = jnp.full(() if index is None else index.shape[:-1], 0, dtype)
         is_inside: Any = True
         terms = [(read(start.var), start.last, start.stride) for start in excerpt.starts]
@@ -75,11 +78,8 @@ class Runs:
 
     def read(self, root: Array, addresses: Array, fill: Any = None) -> Array:
         """A row of the excerpt's dtype for each address."""
-        outer, flat = len(self._grid) - 1, addresses.ravel()
-        numbers = lax.GatherDimensionNumbers(
-            tuple(range(1, len(self._run) + 1)), tuple(range(outer)), tuple(range(outer + 1))
-        )
-        sizes = (*[1] * outer, *self._run)
+        flat, numbers = addresses.ravel(), lax.GatherDimensionNumbers(*self._dims)
+        sizes = (*[1] * (len(self._grid) - 1), *self._run)
         runs = lax.gather(self._framed(root), self._corners(flat), numbers, sizes, mode="clip")
         dtype = self._excerpt.dtype
         rows = reinterpret(runs, dtype, (flat.size, self.nbytes // dtype.itemsize))
@@ -89,7 +89,7 @@ class Runs:
 
     def write(self, root: Array, addresses: Array, values: Array, scatter: Any = None) -> Array:
         """`scatter` is an equation that combines them with the old ones."""
-        outer, flat = len(self._grid) - 1, addresses.ravel()
+        flat = addresses.ravel()
         if scatter and self._excerpt.is_retyped:  # Rows with one address must all count.
             flat, slots = jnp.unique(
                 flat, return_inverse=True, size=flat.size, fill_value=math.prod(self._grid)
@@ -97,9 +97,7 @@ class Runs:
             old, numbers = self.read(root, flat), lax.ScatterDimensionNumbers((1,), (0,), (0,))
             values = _combined(scatter, old, slots[:, None], values.reshape(old.shape), numbers)
             scatter = None
-        numbers = lax.ScatterDimensionNumbers(
-            tuple(range(1, len(self._run) + 1)), tuple(range(outer)), tuple(range(outer + 1))
-        )
+        numbers = lax.ScatterDimensionNumbers(*self._dims)
         runs = reinterpret(values, root.dtype, (flat.size, *self._run))
         framed = lax.optimization_barrier(self._framed(root))  # Or a one-row write costs a copy.
         return _combined(scatter, framed, self._corners(flat), runs, numbers).reshape(root.shape)

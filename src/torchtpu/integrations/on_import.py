@@ -44,11 +44,7 @@ _LIBRARIES: dict[str, tuple[str, ...]] = {
     "pytorch_lightning.trainer.connectors.accelerator_connector": ("lightning", "add_accelerator"),
     "safetensors": ("safetensors", "load_onto_the_device"),
     "sentence_transformers.util.environment": ("sentence_transformers", "choose_the_device"),
-    "transformers.cache_utils": (
-        "transformers_caches",
-        "offload_caches",
-        "update_the_running_layer",
-    ),
+    "transformers.cache_utils": ("transformers_caches", "update_caches"),
     "transformers.generation.continuous_batching.continuous_api": (
         "transformers_batching",
         "size_the_pool",

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,8 +31,10 @@ def _call(compiled: Any, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_compiling() or device.is_current_stream_capturing():
         return compiled(*args, **kwargs)
     cache = next((x for x in (*args, *kwargs.values()) if hasattr(type(x), "_running_layer")), None)
+    if cache is None:
+        return compiled(*args, **kwargs)
     numbers = {vars(module).get("layer_idx") for module in layer.modules()} - {None}
-    if cache is None or len(numbers) != 1:
+    if len(numbers) != 1:
         return compiled(*args, **kwargs)
     parts = dict(enumerate(getattr(cache, "layers", ())))
     cache._running_layer = parts.get(numbers.pop())
@@ -48,7 +51,8 @@ eval_frame.set_code_exec_strategy(
 )
 
 
-def update_the_running_layer(caches: Any) -> None:
+def update_caches(caches: Any) -> None:
+    """Those that are offloaded, and those that a compiled layer is using."""
     caches.Cache._running_layer = None
 
     @around(caches.Cache, "update")
@@ -61,12 +65,17 @@ def update_the_running_layer(caches: Any) -> None:
         *rest: Any,
         **options: Any,
     ) -> Any:
+        given = self, key_states, value_states, layer_idx, *rest
+        if self.offloading and key_states.device.type == "tpu":
+            return _update_offloaded(
+                self, layer_idx, functools.partial(original, *given, **options)
+            )
         is_own_number = False
         if torch.compiler.is_dynamo_compiling() and key_states.device.type == "tpu":
             comptime(_note_whose_number)
-        if is_own_number and self._running_layer is not None and not self.offloading:
+        if is_own_number and self._running_layer is not None:
             return self._running_layer.update(key_states, value_states, *rest, **options)
-        return original(self, key_states, value_states, layer_idx, *rest, **options)
+        return original(*given, **options)
 
 
 def _note_whose_number(context: Any) -> None:
@@ -77,28 +86,14 @@ def _note_whose_number(context: Any) -> None:
     variables["is_own_number"] = ConstantVariable.create(is_own)
 
 
-def offload_caches(caches: Any) -> None:
+def _update_offloaded(cache: Any, layer_idx: int, update: Callable[[], Any]) -> Any:
     """An offloaded cache waits for CUDA's streams. Ours run in order."""
-
-    @around(caches.Cache, "update")
-    def _(
-        original: Any,
-        self: Any,
-        key_states: Any,
-        value_states: Any,
-        layer_idx: int,
-        *rest: Any,
-        **options: Any,
-    ) -> Any:
-        given = key_states, value_states, layer_idx, *rest
-        if not (self.offloading and key_states.device.type == "tpu"):
-            return original(self, *given, **options)
-        if layer_idx < len(self.layers):
-            self.layers[layer_idx].prefetch()
-        self.offloading = False
-        try:
-            states = original(self, *given, **options)
-        finally:
-            self.offloading = True
-        self.offload(layer_idx, self.only_non_sliding)
-        return states
+    if layer_idx < len(cache.layers):
+        cache.layers[layer_idx].prefetch()
+    cache.offloading = False
+    try:
+        states = update()
+    finally:
+        cache.offloading = True
+    cache.offload(layer_idx, cache.only_non_sliding)
+    return states
