@@ -12,6 +12,8 @@ import torch
 from accelerate.commands import launch
 from accelerate.state import PartialState
 from sentence_transformers.util import get_device_name
+from torch._dynamo.utils import counters
+from transformers.generation.continuous_batching import continuous_api
 from transformers.utils import import_utils
 
 import torchtpu  # noqa: F401
@@ -51,7 +53,14 @@ def faults(folder):
     offloaded = lambda: model.generate(prompt, cache_implementation="offloaded", **options)  # noqa: E731
     # The real error differs between PyTorch's builds.
     with mock.patch("torch.cuda.default_stream", side_effect=RuntimeError("asks CUDA")):
-        yield "offload_caches", raises(offloaded, "asks CUDA")
+        yield "update_caches", raises(offloaded, "asks CUDA")
+    yield "size_the_pool", continuous_api.get_device_and_memory_breakdown()[0].type == "cpu"
+    layered = language_model("llama").to("tpu")
+    for layer in layered.model.layers:
+        layer.compile(backend="eager")
+    layered.generate(prompt, cache_implementation="static", disable_compile=True, **options)
+    graphs = counters["stats"]["unique_graphs"]
+    yield "look_up_before_compiled_layers", graphs == len(layered.model.layers) > 1
     trainer_for(model, folder)._save_rng_state(folder)
     yield (
         "save_the_generator",
