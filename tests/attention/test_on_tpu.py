@@ -138,16 +138,6 @@ def test_nan_outside_every_sequence_stays_with_the_kernel(kernel_on_the_stand_in
     assert len(kernel_on_the_stand_in) == 2
 
 
-def test_paged_keys_in_the_tpus_form(kernel_on_the_stand_in):
-    query, key, value, queries, keys = test_packed.packing([100, 33], lengths := [110, 70], 64)
-    *pools, table = test_packed.paged(key, value, lengths, page_size=16)
-    options = to("tpu", {"block_table": table, "seqused_k": keys.diff()})
-    actual = test_packed.attend(*to("tpu", (query, *pools, queries, None)), **options)
-    expected = test_packed.one_by_one(query, key, value, queries, keys)
-    assert_same(actual, expected, rtol=1e-3, atol=1e-3)
-    assert len(kernel_on_the_stand_in) == 1
-
-
 def kernels_of(function, inputs, chip="v6e"):
     launched = launches_of(lambda: with_gradients(function, *to("tpu", inputs)), chip)
     assert not refusals_among(launched)

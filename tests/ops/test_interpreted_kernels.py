@@ -29,7 +29,8 @@ def interpreted(function, *tensors):
         with pltpu.force_tpu_interpret_mode(options):
             results = jax.jit(function)(*(jnp.asarray(x.detach().numpy()) for x in tensors))
         results = jax.tree.map(lambda x: torch.tensor(np.asarray(x, np.float32)), results)
-        assert not interpret_pallas_call.races.races_found, "a race"
+        races = interpret_pallas_call.races  # None if no kernel has run.
+        assert not (races and races.races_found), "a race"
         return results
     finally:
         pltpu.reset_tpu_interpret_mode_state()

@@ -55,8 +55,7 @@ def _wide_dtypes(values: Iterable[Any]) -> Iterator[str]:
         dtype = getattr(value.aval, "dtype", None)
         # A weak type is a Python number's, which the compiler folds.
         if (
-            dtype is not None
-            and dtype.itemsize >= 8
+            getattr(dtype, "itemsize", 0) >= 8  # A kernel's semaphore has no size.
             and not getattr(value.aval, "weak_type", False)
         ):
-            yield dtype.name
+            yield str(dtype)

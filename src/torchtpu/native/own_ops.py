@@ -37,3 +37,13 @@ def recurrence() -> OpOverload:
         "recurrence(Tensor[] tensors, Tensor? is_active, str cell, int directions, "
         "bool has_biases, bool projects, int order) -> Tensor[]"
     )
+
+
+@functools.cache
+def paged_attention() -> OpOverload:
+    """Attention over a pool in which keys and values alternate: see `ops/attention/paged.py`."""
+    return define_op(
+        "paged_attention(Tensor query, Tensor pages, Tensor table, Tensor boundaries, "
+        "Tensor lengths, float? scale, int? left, int? right, float? cap, Tensor? sinks) "
+        "-> (Tensor, Tensor)"
+    )

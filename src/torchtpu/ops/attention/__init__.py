@@ -1,5 +1,5 @@
 """Attention. Each of PyTorch's forms describes its call as an `Attention`, which `passes` runs."""
 
-from torchtpu.ops.attention import dense, packed, partial
+from torchtpu.ops.attention import dense, packed, partial, ragged
 
-__all__ = ["dense", "packed", "partial"]
+__all__ = ["dense", "packed", "partial", "ragged"]

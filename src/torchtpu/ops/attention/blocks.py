@@ -1,6 +1,6 @@
 """Attention in plain XLA, one block of scores at a time. Blocks that are masked out are skipped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -150,30 +150,51 @@ def _finite(peak: Array) -> Array:
     return jnp.where(jnp.isneginf(peak), 0, peak)
 
 
-def _softmax_of_rows(attention: Attention, walk: Walk, rows: Block) -> tuple[Array, Array, Array]:
+class Sums(NamedTuple):
     """Each query's mix of values and total of weights, with its peak score taken off, and that."""
+
+    mixed: Array
+    total: Array
+    peak: Array
+
+    @classmethod
+    def of_no_keys(cls, shape: Sequence[int], dtype: Any) -> "Sums":
+        zeros = jnp.zeros((*shape[:3], 1), dtype)
+        return cls(jnp.zeros(shape, dtype), zeros, zeros - np.inf)
+
+    def finished(self) -> "Sums":
+        return self._replace(total=jnp.where(jnp.isneginf(self.peak), 1, self.total))
+
+
+def summed(
+    attention: Attention, query: Array, block: Block, allowed: Array, so_far: Sums | None
+) -> Sums:
+    """With one more block of keys."""
+    products = _Products(attention, block)
+    scores = products.scores(query, attention.keys_in(block)[0], allowed)[1]
+    peak = scores.max(-1, keepdims=True)
+    if so_far:
+        peak = jnp.maximum(peak, so_far.peak)
+    weights = lax.exp(scores - _finite(peak))
+    mixed = products.over_seen(
+        products.mix, products.dropped(weights), lambda: attention.keys_in(block)[1], scores
+    )
+    total = weights.sum(-1)[..., None]
+    if not so_far:
+        return Sums(mixed, total, peak)
+    decay = lax.exp(so_far.peak - _finite(peak))
+    return Sums(mixed + decay * so_far.mixed, total + decay * so_far.total, peak)
+
+
+def _softmax_of_rows(attention: Attention, walk: Walk, rows: Block) -> Sums:
     query = rows.take(attention.query, BY_QUERY)
 
-    def visit(block: Block, allowed: Array, state: Any) -> Any:
-        products = _Products(attention, block)
-        scores = products.scores(query, attention.keys_in(block)[0], allowed)[1]
-        peak = scores.max(-1, keepdims=True)
-        if not walk.is_one_block:
-            peak = jnp.maximum(peak, state[2])
-        weights = lax.exp(scores - _finite(peak))
-        mixed = products.over_seen(
-            products.mix, products.dropped(weights), lambda: attention.keys_in(block)[1], scores
-        )
-        total = weights.sum(-1)[..., None]
-        if walk.is_one_block:
-            return mixed, total, peak
-        decay = lax.exp(state[2] - _finite(peak))
-        return mixed + decay * state[0], total + decay * state[1], peak
+    def visit(block: Block, allowed: Array, so_far: Sums) -> Sums:
+        return summed(attention, query, block, allowed, None if walk.is_one_block else so_far)
 
-    zeros = jnp.zeros((*rows.shape[:3], 1), attention.scale.dtype)
-    mixed = jnp.zeros((*rows.shape[:3], attention.value.shape[3]), zeros.dtype)
-    mixed, total, peak = walk.over_keys(rows, visit, (mixed, zeros, zeros - np.inf))
-    return mixed, jnp.where(jnp.isneginf(peak), 1, total), peak
+    shape = *rows.shape[:3], attention.value.shape[3]
+    sums: Sums = walk.over_keys(rows, visit, Sums.of_no_keys(shape, attention.scale.dtype))
+    return sums.finished()
 
 
 def forward(attention: Attention) -> Results:

@@ -169,8 +169,8 @@ class Attention:
     change: Change | None = None
     # From weights, or their gradient, and the block, to what dropout leaves of them.
     dropout: Any = None
-    # Where keys are paged: the row that holds each one. Any beyond the last row reads as zeros.
-    # Keys and values are then [rows, heads, 1, width], so that the pool is never transposed.
+    # Where only some keys are in use: the row that holds each. Any beyond the last reads as zeros.
+    # Keys and values are then [rows, heads, 1, width], so that the cache is never transposed.
     slots: Array | None = None
     # In ring attention, other ranks hold the rest.
     has_all_keys: bool = static(default=True)

@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
 
-from torchtpu.ops.attention import blocks, dropout, passes
-from torchtpu.ops.attention.call import QUERIES, Attention, Results, Spans, scale_for
+from torchtpu.native.own_ops import paged_attention
+from torchtpu.ops.attention import blocks, dropout, paged, passes, sequences
+from torchtpu.ops.attention.call import Attention, Results, scale_for
 from torchtpu.ops.kit import context, extents
-from torchtpu.ops.kit.numerics import Scalar, along, cast
+from torchtpu.ops.kit.numerics import Scalar
 from torchtpu.ops.kit.padding import Form, padding_rule
-from torchtpu.ops.kit.table import Unsupported, aten, lowering, precondition, require
+from torchtpu.ops.kit.table import Unsupported, aten, lowering, precondition, require, stepwise
 
 # The longest sequence only sizes CUDA's grid. As an unread operand, it compiles nothing.
 _NUMBERS = {
@@ -22,97 +23,6 @@ _NUMBERS = {
     "special_values": {"dropout_p": [0]},
 }
 _QUERIES, _KEYS = ("q", None, None), ("k", None, None)
-
-
-class _Sequences(NamedTuple):
-    """For each query: its place in its sequence, that one's length, and where its keys lie."""
-
-    place: Array
-    length: Array
-    first_key: Array
-    key_count: Array
-    slots: Array | None = None
-
-
-def _size(x: Array, axis: int = 0) -> Any:
-    return extents.size_of(context.dims_of_array(x)[axis])
-
-
-def _is_real(x: Array) -> Array:
-    return lax.iota(np.int32, len(x)) < _size(x)
-
-
-def _boundaries(given: Array, tokens: Array, name: str) -> Array:
-    """Padding is 0, and so becomes empty sequences."""
-    ends = cast(lax.cummax(given), np.int32)
-    is_valid = ~_is_real(given) | ((given == ends) & (given >= 0) & (given <= _size(tokens)))
-    message = f"{name} must not fall, and must lie between 0 and the number of tokens"
-    context.check(is_valid, message, RuntimeError)
-    return ends
-
-
-def _sequence_of(count: int, boundaries: Array) -> tuple[Array, Array]:
-    """For each token, and whether it is in one at all."""
-    tokens = lax.iota(np.int32, count)
-    number = cast(jnp.searchsorted(boundaries, tokens, "right"), np.int32) - 1
-    return number, (tokens >= boundaries[0]) & (tokens < boundaries[-1])
-
-
-def _at(x: Array, indices: Array) -> Array:
-    return cast(jnp.take(x, indices, 0, mode="clip"), np.int32)
-
-
-def _packed(
-    query: Array, key: Array, queries: Array, keys: Any, used: Any, pages: Any
-) -> _Sequences:
-    queries = _boundaries(queries, query, "cu_seq_q")
-    number, is_inside = _sequence_of(len(query), queries)
-    slots = None
-    if pages is None:
-        keys = _boundaries(keys, key, "cu_seq_k")
-        first_keys, room = keys, jnp.diff(keys)
-    else:
-        first_keys = lax.iota(np.int32, len(pages)) * (pages.shape[1] * key.shape[1])
-        room = jnp.full(len(pages), _size(pages, 1) * key.shape[1], np.int32)
-        slots = _paged_slots(key, pages, used)
-    if used is not None:
-        fits = (used >= 0) & (used <= _at(room, lax.iota(np.int32, len(used))))
-        message = "seqused_k must lie between 0 and the room that each sequence has for keys"
-        context.check(fits, message, RuntimeError)
-    if used is not None and pages is None:
-        owner, has_owner = _sequence_of(len(key), keys)
-        rows = lax.iota(np.int32, len(key))
-        slots = jnp.where(has_owner & (rows - _at(keys, owner) < _at(used, owner)), rows, len(key))
-    start = _at(queries, number)
-    return _Sequences(
-        place=lax.iota(np.int32, len(query)) - start,
-        length=_at(queries, number + 1) - start,
-        first_key=_at(first_keys, number),
-        key_count=jnp.where(is_inside, _at(room if used is None else used, number), 0),
-        slots=slots,
-    )
-
-
-def _paged_slots(pool: Array, pages: Array, used: Array) -> Array:
-    """Slots beyond a sequence's end may hold anything, so they are not read."""
-    count, size = pool.shape[:2]
-    places = lax.iota(np.int32, pages.shape[1] * size)
-    is_used = places < used[:, None]
-    page = jnp.repeat(cast(pages, np.int32), size, 1)
-    context.check(~is_used | ((page >= 0) & (page < count)), "block_table names no such page")
-    return jnp.where(is_used, page * size + places % size, count * size).reshape(-1)
-
-
-def _spans(sequences: _Sequences, is_causal: bool, left: int | None, right: int | None) -> Spans:
-    """A sequence's last query lines up with its last key."""
-    first, end = sequences.first_key, sequences.first_key + sequences.key_count
-    diagonal = end - sequences.length + sequences.place
-    right = 0 if is_causal else right
-    if left is not None and 0 <= left < 2**30:
-        first = jnp.maximum(first, diagonal - left)
-    if right is not None and 0 <= right < 2**30:
-        end = jnp.minimum(end, diagonal + right + 1)
-    return Spans(along(first, QUERIES, 4), along(end, QUERIES, 4))
 
 
 def _heads_first(x: Array) -> Array:
@@ -133,22 +43,18 @@ def _described(
     window_size_left: int | None,
     window_size_right: int | None,
     seqused_k: Array | None = None,
-    block_table: Array | None = None,
     **_: Any,
 ) -> Attention:
     query, key, value = arrays
     if boundaries[0] is None:
         places = lax.iota(np.int32, query.shape[1])
-        sequences = _Sequences(places, places[-1] + 1, places * 0, places * 0 + key.shape[1])
+        own = sequences.Sequences(places, places[-1] + 1, places * 0, places * 0 + key.shape[1])
         dims = [*map(extents.exact, (len(query), query.shape[2], query.shape[1], key.shape[1]))]
     else:
-        sequences = _packed(query, key, boundaries[0], boundaries[1], seqused_k, block_table)
+        own = sequences.packed(query, key, boundaries[0], boundaries[1], seqused_k)
         dims = [(), extents.exact(query.shape[1])]
         dims += [context.dims_of_array(x)[0] for x in (query, key)]
-    key, value = (
-        _heads_first(x) if sequences.slots is None else lax.collapse(x, 0, -2)[:, :, None]
-        for x in (key, value)
-    )
+    key, value = (_heads_first(x) if own.slots is None else x[:, :, None] for x in (key, value))
     return Attention(
         _heads_first(query),
         key,
@@ -156,9 +62,9 @@ def _described(
         scale_for(query, scale),
         context.precision(value.dtype),
         blocks.SMALL,
-        masks=(_spans(sequences, is_causal, window_size_left, window_size_right),),
+        masks=(own.spans(window_size_left, 0 if is_causal else window_size_right),),
         dropout=dropout.of(dims, *dropping),
-        slots=sequences.slots,
+        slots=own.slots,
     )
 
 
@@ -175,15 +81,60 @@ def _forward(call: Attention, query: Array) -> tuple[Array, Array]:
 def attention(query: Array, key: Array, value: Array, *rest: Any, **options: Any) -> Any:
     dropout_p, is_causal = rest[4:6]
     state = dropout.new_state(dropout_p)
-    call = _described((query, key, value), rest, (dropout_p, *state), is_causal, **options)
+    if (table := options.get("block_table")) is None:
+        call = _described((query, key, value), rest, (dropout_p, *state), is_causal, **options)
+        results = _forward(call, query)
+    else:
+        given = query, (key, value), table, rest[0], options["seqused_k"]
+        results = paged.in_tiles(paged.described(*given, *_scale_and_window(is_causal, options)))
     saved_state = lax.bitcast_convert_type(jnp.stack(state), np.uint64)
-    return *_forward(call, query), saved_state, jnp.zeros((), np.uint64), jnp.zeros(0)
+    return *results, saved_state, jnp.zeros((), np.uint64), jnp.zeros(0)
+
+
+def _scale_and_window(is_causal: bool, options: dict[str, Any]) -> tuple[Any, Any, Any]:
+    right = 0 if is_causal else options.get("window_size_right")
+    return options.get("scale"), options.get("window_size_left"), right
 
 
 @lowering(aten._flash_attention_forward_no_dropout_inplace.default, **_NUMBERS)
 def attention_into(out: Array, *arguments: Any, **options: Any) -> tuple[Array, Array]:
     output, log_total, *_ = attention(*arguments, **options)
     return log_total, output
+
+
+def _may_share_pages(query: Any, key: Any, *_: Any, block_table: Any = None, **__: Any) -> bool:
+    return block_table is not None and key.dim() == 4 and key.stride(2) == 2 * key.size(3)
+
+
+@stepwise(aten._flash_attention_forward.default, when=_may_share_pages)
+def _on_shared_pages(query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> Any:
+    """Keys and values that alternate in one pool are read where they lie."""
+    _check_attention(query, key, value, *rest, **options)
+    shape = (*key.shape[:2], 2 * key.size(2), key.size(3))
+    alternate = (
+        key.untyped_storage() is value.untyped_storage()
+        and key.stride() == value.stride()
+        and (key.stride(3), value.storage_offset() - key.storage_offset()) == (1, shape[3])
+    )
+    if alternate:
+        pages = key.as_strided(shape, (*key.stride()[:2], shape[3], 1))
+    else:
+        pages = torch.stack([key, value], 3).view(shape)
+    given = query, pages, options["block_table"], rest[0], options["seqused_k"]
+    results = paged_attention()(*given, *_scale_and_window(rest[5], options), None, None)
+    unused = (query.new_empty(shape, dtype=torch.uint64) for shape in ((2,), ()))
+    return *results, *unused, query.new_empty(0)
+
+
+@stepwise(
+    aten._flash_attention_forward_no_dropout_inplace.default,
+    when=lambda out, *arguments, **options: _may_share_pages(*arguments, **options),
+)
+def _on_shared_pages_into(out: Any, *arguments: Any, **options: Any) -> Any:
+    _check_attention_into(out, *arguments, **options)
+    output, log_total, *_ = _on_shared_pages(*arguments, **options)
+    out.copy_(output)
+    return log_total
 
 
 @lowering(aten._flash_attention_backward, **_NUMBERS)
