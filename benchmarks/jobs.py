@@ -107,9 +107,11 @@ def generate_batch():
     model, tokenizer = _smollm2(num_hidden_layers=2)
     inputs = tokenizer(PROMPTS).input_ids
     lengths = transformers.GenerationConfig(max_new_tokens=16, do_sample=False, eos_token_id=-1)
-    batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
 
     def work(device):
+        # Left to itself, the CPU's engine takes most of the host's memory.
+        small = {"num_blocks": 8, "max_batch_tokens": 64} if device == "cpu" else {}
+        batching = transformers.ContinuousBatchingConfig(**small)
         outputs = model.to(device).generate_batch(inputs, lengths, batching, progress_bar=False)
         return [token for output in outputs.values() for token in output.generated_tokens]
 

@@ -5,8 +5,7 @@ import torch
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
-    ContinuousBatchingConfig,
-    GenerationConfig,
+    CompileConfig,
     LlamaConfig,
     StaticCache,
 )
@@ -87,17 +86,19 @@ def test_sampling_follows_the_seed():
     assert sample(1) == sample(1) != sample(2)
 
 
-@pytest.mark.parametrize("how", ["strict", "compiled"])
-def test_a_static_cache_streams_and_compiles_nothing_after_the_second_token(how):
+@pytest.mark.parametrize("how", ["strict", "replayed", "compiled"])
+def test_a_static_cache_streams_and_compiles_nothing_after_its_first_tokens(how):
     """The inputs stay on the host, where Transformers then keeps the sequence that grows."""
     original, model = on_both(language_model())
     options = {"max_new_tokens": 12, "cache_implementation": "static"}
     expected = original.generate(**padded_batch(), **options).tolist()
-    options |= {"streamer": (streamer := Collector()), "disable_compile": how != "compiled"}
+    options |= {"streamer": (streamer := Collector()), "disable_compile": how == "strict"}
+    options |= {"compile_config": CompileConfig()} if how == "compiled" else {}
     model.generate(**padded_batch(), **options)
     assert streamer.tokens == expected
     assert hasattr(model, "_compiled_call") == (how == "compiled")
-    assert streamer.compiles[2:] == [streamer.compiles[2]] * 11  # The prompt comes first.
+    settled = 3 if how == "replayed" else 2  # The prompt comes first.
+    assert len(set(streamer.compiles[settled:])) == 1
 
 
 @pytest.mark.parametrize("how", ["strict", "fused"])
@@ -143,35 +144,3 @@ def test_decoding_copies_neither_weights_nor_the_cache(how, monkeypatch):
         warm_up(lambda: forward(token, cache=cache).logits.cpu())
     smallest_weight, one_cache = width * width * 4, length * width * 4
     assert max(needed) < min(smallest_weight, one_cache) / 2
-
-
-def test_generate_batch_sizes_its_pool_from_the_devices_memory():
-    models = on_both(language_model("llama"))
-    lengths = GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)
-
-    def tokens(model):
-        batching = ContinuousBatchingConfig(max_memory_percent=0.02, max_batch_tokens=64)
-        outputs = model.generate_batch(sequences(3).tolist(), lengths, batching, progress_bar=False)
-        return [output.generated_tokens for output in outputs.values()]
-
-    # The stand-in offers an eighth of what is free.
-    share, before = torch.tpu.mem_get_info()[0] * 0.02 / 8, torch.tpu.memory_allocated()
-    torch.tpu.reset_peak_memory_stats()
-    assert tokens(models[1]) == tokens(models[0]) != [[]] * 3
-    assert share / 4 < torch.tpu.max_memory_allocated() - before < share
-
-
-def test_generate_batch_compiles_nothing_for_new_lengths_in_known_buckets():
-    models = on_both(language_model("llama"))
-    lengths = GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1, pad_token_id=0)
-
-    def tokens(model, prompts):
-        batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
-        outputs = model.generate_batch(prompts, lengths, batching, progress_bar=False)
-        return [output.generated_tokens for output in outputs.values()]
-
-    for call, first in enumerate((11, 13, 17, 12, 16, 15, 14)):
-        prompts = [row[: first + n].tolist() for n, row in enumerate(sequences(3, 20))]
-        torch.tpu.reset_stats()
-        assert tokens(models[1], prompts) == tokens(models[0], prompts) != [[]] * 3
-        assert call < 4 or torch.tpu.stats().compiles + torch.tpu.stats().disk_hits == 0

@@ -14,6 +14,7 @@ from accelerate.state import PartialState
 from sentence_transformers.util import get_device_name
 from torch._dynamo.utils import counters
 from transformers.generation.continuous_batching import continuous_api
+from transformers.generation.utils import StopCheck
 from transformers.utils import import_utils
 
 import torchtpu  # noqa: F401
@@ -50,11 +51,21 @@ def faults(folder):
     options = {"max_new_tokens": 1, "return_dict_in_generate": True}
     static = model.generate(prompt, cache_implementation="static", **options).past_key_values
     yield "round_static_caches", static.layers[0].keys.size(2) < 16
+    with (
+        torch.tpu.set_eager_mode("fused"),
+        mock.patch.object(model, "forward", wraps=model.forward) as forward,
+    ):
+        model.generate(prompt, max_new_tokens=2)
+    yield "replay_decoding", forward.call_args.kwargs["cache"].is_compileable is False
+    flags, seen = prompt[0] + 1, []
+    with mock.patch.object(torch.Tensor, "max", lambda x: seen.append(x.device.type) or 0):
+        StopCheck(mock.Mock())(flags, flags, 1)
+    yield "read_once_for_each_token", seen == ["tpu"]
     offloaded = lambda: model.generate(prompt, cache_implementation="offloaded", **options)  # noqa: E731
     # The real error differs between PyTorch's builds.
     with mock.patch("torch.cuda.default_stream", side_effect=RuntimeError("asks CUDA")):
         yield "update_caches", raises(offloaded, "asks CUDA")
-    yield "size_the_pool", continuous_api.get_device_and_memory_breakdown()[0].type == "cpu"
+    yield "run_our_steps", continuous_api.get_device_and_memory_breakdown()[0].type == "cpu"
     layered = language_model("llama").to("tpu")
     for layer in layered.model.layers:
         layer.compile(backend="eager")

@@ -19,7 +19,9 @@ class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._args, self._kwargs = args, kwargs
         self._spec: Any
-        is_flat = not kwargs and all(type(arg) is torch.Tensor for arg in args)
+        is_flat = not kwargs and all(
+            isinstance(arg, torch.Tensor | torch.nn.Module) for arg in args
+        )
         self._leaves, self._spec = (list(args), None) if is_flat else _flatten(args, kwargs)
         self.tensors: list[torch.Tensor] = []
         # Each is the same object in every call that has this key.

@@ -95,8 +95,10 @@ class _Kind:
 
 
 class CapturedStep:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[..., Any], warns: bool = True) -> None:
+        self._function, self._warns = function, warns
+        # Whether the latest call was of a kind that will never be replayed.
+        self.has_given_up = False
         self._kinds: Lru[Hashable, _Kind] = Lru(_MOST_KINDS)
         self._new_kinds, self._has_been_called = 0, False
         self._warnings: set[str] = set()
@@ -108,6 +110,7 @@ class CapturedStep:
         arguments.move_to_device()
         with self._turn:
             kind = self._kinds.get(key := (arguments.key, *_ambient_settings()))
+            self.has_given_up = bool(kind and kind.given_up_because)
             if kind is None:
                 return self._run_first(self._add_kind(key, arguments), arguments)
             if not kind.given_up_because:
@@ -255,7 +258,7 @@ class CapturedStep:
         events.note(events.Kind.NO_REPLAY, f"of {self._name}", reason)
 
     def _warn(self, message: str) -> None:
-        if message not in self._warnings:
+        if self._warns and message not in self._warnings:
             self._warnings.add(message)
             warnings.warn(f"The captured step {self._name} {message}", stacklevel=2)
 

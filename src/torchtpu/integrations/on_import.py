@@ -47,9 +47,14 @@ _LIBRARIES: dict[str, tuple[str, ...]] = {
     "transformers.cache_utils": ("transformers_caches", "update_caches"),
     "transformers.generation.continuous_batching.continuous_api": (
         "transformers_batching",
-        "size_the_pool",
+        "run_our_steps",
     ),
-    "transformers.generation.utils": ("transformers", "round_static_caches"),
+    "transformers.generation.utils": (
+        "transformers_generate",
+        "read_once_for_each_token",
+        "replay_decoding",
+        "round_static_caches",
+    ),
     "transformers.modeling_layers": ("transformers_caches", "look_up_before_compiled_layers"),
     "transformers.trainer": ("transformers", "save_the_generator"),
     "transformers.utils.import_utils": ("transformers", "notice_captures", "offer_flex_attention"),

@@ -7,8 +7,6 @@ import torch
 
 from torchtpu import device
 from torchtpu.integrations.patching import around, everywhere
-from torchtpu.shapes import policy
-from torchtpu.shapes.buckets import bucket
 
 
 def notice_captures(utilities: Any) -> None:
@@ -51,21 +49,3 @@ def save_the_generator(trainer: Any) -> None:
             return
         if "tpu" in (states := states_in(path)):
             device.set_rng_state(states["tpu"])
-
-
-def round_static_caches(generation: Any) -> None:
-    """The compiled model is specific to its cache's length."""
-
-    @around(generation.GenerationMixin, "_prepare_static_cache")
-    def _(
-        original: Any,
-        self: Any,
-        cache_implementation: str,
-        batch_size: int,
-        max_cache_len: int,
-        *rest: Any,
-        **options: Any,
-    ) -> Any:
-        if self.device.type == "tpu" and policy.setting() is not policy.Setting.OFF:
-            max_cache_len = bucket(max_cache_len)
-        return original(self, cache_implementation, batch_size, max_cache_len, *rest, **options)

@@ -1,0 +1,1 @@
+"""Replays the decoding steps of Transformers' `generate`, whose loop stays its own."""
