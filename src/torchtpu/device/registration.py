@@ -4,7 +4,16 @@ import sys
 
 import torch
 
-from torchtpu.device import autocast, capturing, modes, packing, recurrent, second_order, shapes
+from torchtpu.device import (
+    autocast,
+    beside_cuda,
+    capturing,
+    modes,
+    packing,
+    recurrent,
+    second_order,
+    shapes,
+)
 from torchtpu.native import core, own_ops
 from torchtpu.native.protocol import EarlyHooks
 from torchtpu.profiling import kineto, tracer
@@ -26,6 +35,7 @@ def register() -> None:
         )
     platform.chosen_platform()
     platform.emulated_chip()
+    beside_cuda.check_no_gpu_is_displaced()
     mode, check_finite = environment.initial_mode()
     dynamic_shapes = environment.dynamic_shapes()
     if core().is_too_late():
@@ -47,6 +57,7 @@ def register() -> None:
     recurrent.install()
     own_ops.barrier()
     autocast.install()
+    beside_cuda.explain_cudas_backward()
     modes.set_eager_mode(mode, check_finite=check_finite)
     shapes.set_dynamic_shapes(dynamic_shapes)
 

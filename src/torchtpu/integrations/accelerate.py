@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from _torchtpu_early.chips import find_chips
 from torchtpu import device
 from torchtpu.integrations.patching import around
+from torchtpu.runtime.tpu_host import visible_chips
 
 # FSDP gathers a whole state dict, and offloads, through CPU tensors.
 _BACKEND = "cpu:gloo,tpu:tpu_dist"
@@ -31,6 +31,6 @@ def launch_several_ranks(launch: Any) -> None:
         arguments, defaults, *rest = original(given)
         if not (arguments.cpu or arguments.tpu):
             if is_count_open and defaults is None:
-                arguments.num_processes = max(len(find_chips()), arguments.num_processes)
+                arguments.num_processes = max(len(visible_chips()), arguments.num_processes)
             arguments.multi_gpu |= arguments.num_processes > 1
         return arguments, defaults, *rest

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from _torchtpu_early.chips import find_chips
 from torchtpu import device
 from torchtpu.integrations.patching import around
 from torchtpu.native import core
+from torchtpu.runtime.tpu_host import visible_chips
 
 
 def _accelerator_class(base: type) -> type:
@@ -41,7 +41,7 @@ def _accelerator_class(base: type) -> type:
 
         @staticmethod
         def auto_device_count() -> int:
-            return max(len(find_chips()), device.device_count())
+            return max(len(visible_chips()), device.device_count())
 
         @staticmethod
         def is_available() -> bool:
