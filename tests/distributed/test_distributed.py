@@ -23,7 +23,7 @@ from tests.distributed.ranks.launcher import (
 from tests.helpers import assert_same, error_of_python, finish, run_python, start_python
 from torchtpu.distributed import programs
 from torchtpu.distributed.payloads import Payload
-from torchtpu.runtime import compiler, jax_internals, job, lowered, offline, slices
+from torchtpu.runtime import compiler, jax_internals, job, lowered, offline, partitions, slices
 from torchtpu.runtime.chips import CHIPS
 
 on_four_ranks = functools.cache(lambda module: failures_of(module, 4))
@@ -196,8 +196,8 @@ def test_every_collective_compiles_for_a_slice(shape, ranks):
     devices = offline.devices(CHIPS["v6e"], shape)[:ranks]
     for function in functions_for(ranks, DTYPES if shape == (2, 2) else DTYPES[:1]):
         program, options, _ = compiler.lower(*function, devices[0])
-        module = program.compiler_ir("stablehlo")
-        placed = jax_internals.replicated(module, options, devices)
+        module = partitions.over(ranks, program, "tpu")
+        placed = jax_internals.placed_on(devices, options)
         text = devices[0].client.compile(module, *placed).hlo_modules()[0].to_string()
         assert re.search("all-|collective-permute", text)
 

@@ -7,7 +7,7 @@ import torch
 
 from torchtpu import device
 from torchtpu.distributed import programs
-from torchtpu.distributed.collective import Collective, Comparison
+from torchtpu.distributed.collective import Announcement, Collective, Comparison
 from torchtpu.distributed.launches import Launch, Ranks
 from torchtpu.distributed.lockstep import Header, Lockstep
 from torchtpu.distributed.payloads import Payload
@@ -50,6 +50,11 @@ class Channel:
         """Waits for each rank's two numbers, and raises unless the descriptions are the same."""
         comparison = Comparison(self.job, self.ranks, description, timeout, self._lockstep)
         return comparison.exchange(first, second)
+
+    def announce(self, description: str, timeout: float, first: int, second: int) -> list[Header]:
+        """The same, before a launch that `follow` is told of. It does not wait for the device."""
+        headers = Announcement(self.job, self.ranks, description, timeout).exchange(first, second)
+        return headers or self.compare(description, timeout, first, second)
 
     def follow(self, description: str, timeout: float, done: Any) -> None:
         """Has the watchdog look after a launch on which the ranks have agreed already."""

@@ -13,6 +13,35 @@ from torchtpu.native import core
 from torchtpu.runtime.job import Job
 
 
+class Announcement(Launch):
+    """The hosts tell each other their headers, while the devices go on with earlier work."""
+
+    def exchange(self, first: int, second: int) -> list[Header] | None:
+        """None if some rank does something else, which the devices must then sort out."""
+        self._begin()
+        rank, self._heard = self._job.rank, dict[int, Header | None]()
+        self._awaited = {peer: self._shared_with(peer) for peer in self._ranks if peer != rank}
+        for peer, count in self._awaited.items():
+            self._job.peers.tell(peer, [self._description, self._ranks, count, first, second])
+        if error := self._wait():
+            raise error
+        self._heard[rank] = Header(self._description, first, second)
+        headers = [header for header in map(self._heard.get, self._ranks) if header]
+        return headers if len(headers) == len(self._ranks) else None
+
+    def is_finished(self) -> bool:
+        """A rank that waits in a launch of another kind soon says so, in a note with no numbers."""
+        self._job.peers.receive()
+        own = [self._description, [*self._ranks]]
+        for peer, count in [*self._awaited.items()]:
+            if notes := [note for note in self._job.peers.notes_from(peer) if note[2] >= count]:
+                alike = (note[3:] for note in notes if note[:3] == [*own, count] and note[3:])
+                numbers = next(alike, None)
+                self._heard[peer] = Header(self._description, *numbers) if numbers else None
+                del self._awaited[peer]
+        return not self._awaited or None in self._heard.values()
+
+
 class Comparison(Launch):
     """The headers alone. The host waits for them."""
 

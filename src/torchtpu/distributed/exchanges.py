@@ -1,4 +1,4 @@
-"""XLA's collectives between replicas of one program.
+"""XLA's collectives between the partitions of one program, of which each rank runs one.
 
 JAX offers them only under `shard_map`, which would change every buffer's shape and sharding.
 """
@@ -15,13 +15,15 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-# Sets of replicas, of one size, each of which exchanges among itself.
+# Sets of partitions, of one size, each of which exchanges among itself.
 Groups = tuple[tuple[int, ...], ...]
+
+_BETWEEN_DEVICES = 1
 
 _exchange = Primitive("exchange")
 _exchange.def_abstract_eval(lambda x, *, shape, **_: jax.core.ShapedArray(shape, x.dtype))
-_replica = Primitive("replica")
-_replica.def_abstract_eval(lambda: jax.core.ShapedArray((), np.uint32))
+_partition = Primitive("partition")
+_partition.def_abstract_eval(lambda: jax.core.ShapedArray((), np.uint32))
 
 
 def one_group(count: int) -> Groups:
@@ -37,16 +39,19 @@ def maximum(x: Array, groups: Groups) -> Array:
 
 
 def summed_rows(x: Array, groups: Groups) -> Array:
-    """Replica i of a group gets the sum of everyone's row i."""
-    return _bind(stablehlo.ReduceScatterOp, x, (1, *x.shape[1:]), groups, stablehlo.add)[0]
+    """Member i of a group gets the sum of everyone's row i."""
+    return _bind(stablehlo.ReduceScatterOp, x.ravel(), (x.size // len(x),), groups, stablehlo.add)
 
 
 def stacked(x: Array, groups: Groups) -> Array:
-    return _bind(stablehlo.AllGatherOp, x[None], (len(groups[0]), *x.shape), groups)
+    """It travels with no new axis, since a TPU would pad a single row to a whole tile."""
+    rows, count = jnp.atleast_1d(x), len(groups[0])
+    joined = _bind(stablehlo.AllGatherOp, rows, (count * len(rows), *rows.shape[1:]), groups)
+    return joined.reshape(count, *x.shape)
 
 
 def swapped_rows(x: Array, groups: Groups) -> Array:
-    """Replica i of a group gets everyone's row i."""
+    """Member i of a group gets everyone's row i."""
     return _bind(stablehlo.AllToAllOp, x, x.shape, groups)
 
 
@@ -56,9 +61,9 @@ def sent(x: Array, pairs: Groups) -> Array:
 
 
 def position(groups: Groups) -> Array:
-    """This replica's, within its group."""
+    """This partition's, within its group."""
     positions = np.argsort(np.ravel(groups)) % len(groups[0])
-    return jnp.asarray(positions, np.int32)[_replica.bind()]
+    return jnp.asarray(positions, np.int32)[_partition.bind()]
 
 
 def _bind(op: Any, x: Array, shape: tuple[int, ...], groups: Groups, combine: Any = None) -> Array:
@@ -69,13 +74,15 @@ def _lower(_: Any, x: Any, *, op: Any, shape: Any, groups: Groups, combine: Any)
     element = ir.RankedTensorType(x.type).element_type
     result = ir.RankedTensorType.get(shape, element)
     listed = ir.DenseIntElementsAttr.get(np.array(groups, np.int64).data)
+    channel = stablehlo.ChannelHandle.get(1, _BETWEEN_DEVICES)
+    by_device = {"use_global_device_ids": ir.BoolAttr.get(True)}
     made = {
-        stablehlo.AllReduceOp: functools.partial(op, [result], [x]),
-        stablehlo.AllGatherOp: functools.partial(op, [result], [x], 0),
+        stablehlo.AllReduceOp: functools.partial(op, [result], [x], **by_device),
+        stablehlo.AllGatherOp: functools.partial(op, [result], [x], 0, **by_device),
         stablehlo.AllToAllOp: functools.partial(op, [x], 0, 0, len(groups[0])),
         stablehlo.CollectivePermuteOp: functools.partial(op, x),
-        stablehlo.ReduceScatterOp: functools.partial(op, result, x, 0),
-    }[op](listed)
+        stablehlo.ReduceScatterOp: functools.partial(op, result, x, 0, **by_device),
+    }[op](listed, channel_handle=channel)
     if combine:
         scalar = ir.RankedTensorType.get([], element)
         block = made.regions[0].blocks.append(scalar, scalar)
@@ -85,4 +92,4 @@ def _lower(_: Any, x: Any, *, op: Any, shape: Any, groups: Groups, combine: Any)
 
 
 mlir.register_lowering(_exchange, _lower)
-mlir.register_lowering(_replica, lambda _: [stablehlo.replica_id()])
+mlir.register_lowering(_partition, lambda _: [stablehlo.partition_id()])

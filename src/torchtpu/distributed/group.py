@@ -39,7 +39,8 @@ def create_backend(options: Any) -> Any:
         device.init()
         watchdog.start(joined)
         core().note_job()
-        eager_channel_for(ranks, options.timeout.total_seconds())
+        if len(ranks) == joined.size:  # A subgroup may never need a program of its own.
+            eager_channel_for(ranks, options.timeout.total_seconds())
     group = Group(options.group_id, ranks, options.group_rank, options.timeout.total_seconds())
     return core().make_backend(group)
 

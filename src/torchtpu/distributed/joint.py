@@ -72,7 +72,7 @@ class _Joint:
         forms = self._forms[groups]
         channel = forms.team.channel
         state = self._outline >> _FORM_BITS << _FORM_BITS | sum(forms.compiled)
-        headers = channel.compare(self._description, timeout, forms.name, state)
+        headers = channel.announce(self._description, timeout, forms.name, state)
         if is_spmd:
             self._require_alike([h.second >> _FORM_BITS for h in headers], channel.ranks)
         form = self._form_for([header.first for header in headers], forms)

@@ -28,10 +28,14 @@ class Launch:
 
     def follow(self, done: Any) -> None:
         """Call it once launched. `done` is a result that no other launch will be given."""
+        self._begin()
         _launches[self._ranks] += 1
-        self._done, self._launches = done, [*_launches.items()]
-        self._started = self._last_look = time.monotonic()
+        self._done = done
         watchdog.watch(self)
+
+    def _begin(self) -> None:
+        self._launches = [*_launches.items(), (self._ranks, 1)]
+        self._started = self._last_look = time.monotonic()
 
     def is_finished(self) -> bool:
         return bool(self._done.is_ready())
@@ -77,7 +81,7 @@ class Launch:
             for peer, count in shared.items():
                 peers.tell(peer, [self._description, self._ranks, count])
         for peer, count in shared.items():
-            for description, ranks, their_count in peers.notes_from(peer):
+            for description, ranks, their_count, *_ in peers.notes_from(peer):
                 if their_count == count and ranks != [*self._ranks]:
                     own = f"{self._description} with ranks {[*self._ranks]}"
                     return disagreement({rank: own, peer: f"{description} with ranks {ranks}"})

@@ -44,7 +44,7 @@ class Call(NamedTuple):
 
 @contextlib.contextmanager
 def laid_out(layout: Mapping[Ranks, Groups]) -> Iterator[None]:
-    """While lowering: for each group that this rank names, every replica's counterpart of it."""
+    """While lowering: for each group that this rank names, every partition's counterpart of it."""
     token = _layout.set(layout)
     try:
         yield
@@ -83,7 +83,7 @@ def once_for_each_verdict(team: Ranks) -> Share:
 
 
 def _lower(lowering_context: Any, x: Any, *, payload: Payload, ranks: Ranks) -> Any:
-    """Outside a job, as in an estimate, the program's replicas are just this group."""
+    """Outside a job, as in an estimate, the program's partitions are just this group."""
     groups = _layout.get({}).get(ranks) or one_group(len(ranks))
     return mlir.lower_fun(lambda x: [payload.apply(x, groups)])(lowering_context, x)
 

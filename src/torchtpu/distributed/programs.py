@@ -1,4 +1,4 @@
-"""The programs of eager collectives. Each has a replica on just the ranks that take part."""
+"""The programs of eager collectives. Each has a partition on just the ranks that take part."""
 
 import functools
 from collections.abc import Callable

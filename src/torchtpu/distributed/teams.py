@@ -5,6 +5,8 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch.distributed as dist
+
 from torchtpu.distributed.channel import Channel, channel_for
 from torchtpu.distributed.exchanges import Groups
 from torchtpu.distributed.launches import Ranks
@@ -18,8 +20,8 @@ _searches: collections.Counter[Ranks] = collections.Counter()
 
 class Team(NamedTuple):
     channel: Channel
-    # For each of this rank's groups, the replica groups that it is one of. Empty if the members'
-    # groups do not divide the team evenly, as those of a mesh's dimension do.
+    # For each of this rank's groups, the groups of partitions that it is one of. Empty if the
+    # members' groups do not divide the team evenly, as those of a mesh's dimension do.
     layout: dict[Ranks, Groups]
 
 
@@ -28,10 +30,10 @@ def team_for(groups: tuple[Ranks, ...], description: str, timeout: float) -> Tea
     if groups not in _teams:
         members = _members(groups, description, timeout)
         ranks = groups[0] if len(groups) == 1 else (*sorted(members),)
-        replicas = {rank: replica for replica, rank in enumerate(ranks)}
+        places = {rank: place for place, rank in enumerate(ranks)}
         layout = {}
         for position, own in enumerate(groups):
-            parts = sorted({(*map(replicas.__getitem__, g[position]),) for g in members.values()})
+            parts = sorted({(*map(places.__getitem__, g[position]),) for g in members.values()})
             if {*map(len, parts)} == {len(ranks) / len(parts)}:
                 layout[own] = (*parts,)
         is_regular = len(layout) == len(groups)
@@ -45,7 +47,8 @@ def _members(
     """Each member's groups, which it posts in the job's store."""
     if len(groups) == 1:
         return dict.fromkeys(groups[0], groups)
-    for ranks in groups:  # A rank that is doing something else would post nothing.
+    # A rank that is doing something else would post nothing.
+    for ranks in [each for each in groups if len(each) == dist.get_world_size()] or groups:
         channel = channel_for(ranks, timeout)
         channel.compare(f"{description}, for the first time", timeout)
     _searches.update(groups)

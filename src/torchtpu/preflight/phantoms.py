@@ -41,6 +41,9 @@ class DryExecutable:
     def consume_with_handlers(self, handlers: None) -> list[Phantom]:
         return [Phantom(result.shape, result.dtype) for result in self._results]
 
+    def is_set(self, flag: Any) -> bool:
+        return True
+
     def failures(self, passed: Phantom) -> list[Any]:
         return []
 

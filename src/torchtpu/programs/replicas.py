@@ -1,12 +1,13 @@
-"""Compiles a program that has a replica on each of several ranks, through the disk cache."""
+"""Compiles a program that has a partition on each of several ranks, through the disk cache."""
 
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchtpu.cache import disk
-from torchtpu.runtime import client, compiler, jax_internals, user_options
+from torchtpu.runtime import client, compiler, jax_internals, partitions, user_options
 from torchtpu.runtime.events import Event
+from torchtpu.runtime.platform import platform
 from torchtpu.runtime.statistics import totals
 
 
@@ -28,7 +29,10 @@ def executable(
             return found[0]
         start = time.perf_counter()
         program, options, _ = lower(client.device())
-        compiled = jax_internals.compile_replicas(program, options | dict(given), devices)
+        module = program.compiler_ir("stablehlo")
+        if len(devices) > 1:
+            module = partitions.over(len(devices), program, platform())
+        compiled = jax_internals.compile_on(module, options | dict(given), devices)
         totals.programs["compiled"] += 1
         totals.compile_seconds += time.perf_counter() - start
         disk.store(key, compiled)

@@ -113,7 +113,9 @@ class Job:
 
     def _start_chip(self, addresses: list[str]) -> Any:
         """libtpu connects the chips by itself. Given a coordinator, JAX would start Gloo too."""
-        with socket.create_server((self._address, 0)) as reserved:  # Until all have chosen.
+        if self._address == _LOOPBACK:  # Some releases of libtpu listen only at the hostname's.
+            addresses = [self._from_all("host", _address_of_hostname())[0]] * self.size
+        with socket.create_server((addresses[self.rank], 0)) as reserved:  # Until all have chosen.
             found = self._from_all(
                 "chips", (reserved.getsockname()[1], tpu_host.visible_addresses())
             )
@@ -186,6 +188,13 @@ def announce(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> J
         )
     _job.timeout = timeout.total_seconds()
     return _job
+
+
+def _address_of_hostname() -> str:
+    try:
+        return socket.gethostbyname(socket.gethostname())
+    except OSError:
+        return _LOOPBACK
 
 
 def _own_address(store: Any) -> str:

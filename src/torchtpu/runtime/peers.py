@@ -109,6 +109,7 @@ class Peers:
     def _add(self, rank: int, connection: socket.socket) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         for option, value in _PROBES.items():
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
         self._sockets[rank] = connection

@@ -18,6 +18,8 @@ from tests.distributed.ranks.collectives import blank, of_all, of_rank
 from tests.distributed.ranks.launcher import scenario
 from tests.helpers import assert_same
 from tests.programs.test_chains import Deep
+from torchtpu.cli.selftest.chip import doubled
+from torchtpu.distributed.channel import Channel
 from torchtpu.runtime import jax_internals, notices
 
 STEPS = 7
@@ -30,7 +32,7 @@ WRAPPERS = {
 
 @contextlib.contextmanager
 def launches():
-    """The text of each program that is launched among several ranks, headers included."""
+    """The text of each program that is launched among several ranks, with any headers."""
     texts, launch = [], jax_internals.launch_in_order
 
     def counting(executable, arguments):
@@ -84,7 +86,7 @@ def every_collective_is_a_node(rank, size, folder):
     expected += inputs.amin(0).bfloat16(), inputs.long().prod(0), inputs.sum(0)
     for wrap in WRAPPERS.values():
         torch.compiler.reset()
-        result, (_, program) = steady(wrap(function), inputs[rank].to("tpu"))
+        result, (program,) = steady(wrap(function), inputs[rank].to("tpu"))
         assert_same(result, expected)
         assert all(name in program for name in ("all-gather", "all-reduce", "all-to-all"))
 
@@ -101,11 +103,11 @@ def both_dimensions_of_a_mesh_are_in_one_program(rank, size, folder):
 
     totals = 2 * torch.stack(of_all(size, 3)).view(2, 2, 3).sum(1)
     for name, wrap in WRAPPERS.items():
-        result, (_, program) = steady(wrap(both), of_rank(rank, 3).to("tpu"))
+        result, (program,) = steady(wrap(both), of_rank(rank, 3).to("tpu"))
         assert_same(result, totals.flatten())
         assert "{{0,1},{2,3}}" in program and "{{0,2},{1,3}}" in program
         if name == "spmd_safe" or rank < 2:  # Only the mark promises that all ranks call it.
-            result, (_, program) = steady(wrap(rows), of_rank(rank, 3).to("tpu"))
+            result, (program,) = steady(wrap(rows), of_rank(rank, 3).to("tpu"))
             assert_same(result, totals[rank // 2])
             assert ("{{0,1},{2,3}}" in program) == (name == "spmd_safe")
 
@@ -302,3 +304,39 @@ def calls_with_a_root_work_in_a_marked_function(rank, size, folder):
         return at_root
 
     assert function(torch.ones(1).to("tpu")).item() == 2 * size + 2 * (size - 1) + size
+
+
+@scenario("strict")
+def a_mesh_and_a_marked_step_launch_nothing_on_a_subset(rank, size, folder):
+    def step(x):
+        return functional.all_reduce(doubled(x), "sum", (mesh, "pairs")) + 0
+
+    pairs = [[0, 3], [1, 2]]  # No other scenario has connected these.
+    with launches() as texts:
+        mesh = DeviceMesh("tpu", pairs, mesh_dim_names=("across", "pairs"))
+        result = torch.tpu.distributed.spmd_safe(step)(torch.full((8, 128), 1.0 * rank).to("tpu"))
+    assert_same(result, torch.full((8, 128), 6.0))
+    assert texts and all(f"num_partitions={size}" in text for text in texts)
+
+
+@scenario("strict")
+def the_headers_do_not_wait_for_the_step_before(rank, size, folder):
+    @torch.tpu.distributed.spmd_safe
+    def step(x):
+        for _ in range(40):
+            x = (x @ x).tanh()
+        dist.all_reduce(x)
+        return x
+
+    x, follow, earlier, were_running = torch.eye(512).to("tpu"), Channel.follow, [], []
+
+    def following(channel, description, timeout, done):
+        were_running.extend(not each.is_ready() for each in earlier[-1:])
+        earlier.append(done)
+        follow(channel, description, timeout, done)
+
+    step(x).cpu()
+    with mock.patch.object(Channel, "follow", following):
+        results = [step(x) for _ in range(4)]
+    assert_same(results[0], results[-1])
+    assert any(were_running)
