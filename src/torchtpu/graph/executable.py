@@ -48,6 +48,12 @@ class Executable:
         checking = enumerate(step.checks for step in program.steps if step.checks)
         self._checks = [(node, *each) for node, checks in checking for each in enumerate(checks)]
 
+    def is_set(self, flag: jax.Array) -> bool:
+        try:
+            return bool(np.asarray(flag))
+        except jax.errors.JaxRuntimeError:  # `failures` meets it again, and says whose it is.
+            return False
+
     def failures(self, passed: jax.Array) -> list[tuple[int, int, Exception]]:
         try:
             verdicts = np.asarray(passed).tolist()

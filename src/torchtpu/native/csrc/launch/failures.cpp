@@ -38,7 +38,10 @@ struct UnreadChecks {
   // An Executable and the flags that it produced, or a Collective.
   PyRef launched, flags;
   std::vector<uint64_t> links;
-  bool has_failed = false;
+  // The flag of a program that passes all its verdicts on, and the doubt within which it does.
+  PyRef is_fine;
+  DoubtPtr doubt;
+  bool has_failed = false, has_passed = false;
 
   bool is_running_collective() const {
     return kind == Of::Collective && !handle(launched).attr("is_finished")().cast<bool>();
@@ -46,6 +49,7 @@ struct UnreadChecks {
 
   // Waits. Each error comes with its position in `links`, and its check's position in that node.
   std::vector<std::tuple<size_t, int64_t, py::object>> failures() const {
+    if (has_passed) return {};
     if (kind == Of::Program) return handle(launched).attr("failures")(handle(flags)).cast<decltype(failures())>();
     const py::object error = handle(launched).attr("failure")();
     if (error.is_none()) return {};
@@ -164,6 +168,20 @@ bool read_oldest_checks(bool reads_failures = true) {
   return true;
 }
 
+// One download of the latest flag stands for the verdicts of all the programs that led to it.
+void read_latest_flag(uint64_t before) {
+  const auto is_covered = [&](const UnreadChecks& each) { return each.is_fine && !each.has_passed && each.links.front() < before; };
+  if (std::ranges::count_if(unread_checks, is_covered) < 2) return;
+  const auto is_collective = [](const UnreadChecks& each) { return each.kind == UnreadChecks::Of::Collective; };
+  if (std::ranges::any_of(unread_checks, is_collective)) return;  // Only a wait for that one can time out.
+  const UnreadChecks latest = *std::find_if(unread_checks.rbegin(), unread_checks.rend(), is_covered);
+  PythonScope scope;
+  if (!handle(latest.launched).attr("is_set")(handle(latest.is_fine)).cast<bool>()) return;
+  for (UnreadChecks& each : unread_checks) {
+    each.has_passed |= each.is_fine && each.doubt == latest.doubt && each.links.front() <= latest.links.front();
+  }
+}
+
 struct ThreadIdentity {
   ~ThreadIdentity() { forget_doubt_of(id); }
   const ThreadId id = at::RecordFunction::currentThreadId();
@@ -271,6 +289,12 @@ std::vector<py::object> take_errors_of_all_threads() {
 void note_launched(c10::ArrayRef<Node*> nodes, const PyRef& executable, py::handle flags) {
   if (flags) unread_checks.push_back({UnreadChecks::Of::Program, executable, hold(py::reinterpret_borrow<py::object>(flags)), {}});
   if (unread_checks.empty()) return;
+  const auto checking = std::ranges::find_if(nodes, &Node::check_number);
+  const auto is_left_out = [](const Node* node) { return node->plan->check_count > 0 && !node->check_number; };
+  if (checking != nodes.end() && std::ranges::none_of(nodes, is_left_out)) {
+    unread_checks.back().doubt = (*checking)->doubt;
+    unread_checks.back().is_fine = (*checking)->doubt->is_fine;
+  }
   for (const Node* node : nodes) {
     if (node->plan->check_count > 0) unread_checks.back().links.push_back(next_link());
     Link& link = links.emplace_back(Link{{}, {}, node->thread, node->doubt, node->check_number, node->storages_before});
@@ -297,6 +321,7 @@ void note_collective(const Value& source, const ValuePtr& result, py::handle col
 }
 
 void read_checks(uint64_t before, bool reads_failures) {
+  read_latest_flag(before);
   while (!unread_checks.empty() && unread_checks.front().links.front() < before && read_oldest_checks(reads_failures)) {}
 }
 
@@ -314,6 +339,7 @@ void read_old_checks() {
     while (links.size() > kMostLinks / 2) read_oldest_checks();
   }
   if (unread_checks.size() <= kMostUnreadChecks) return;
+  read_latest_flag(unread_checks[unread_checks.size() - kMostUnreadChecks / 2].links.front());
   // The ranks of a job must all raise at one point of the script, or their collectives no longer pair up.
   while (unread_checks.size() > kMostUnreadChecks / 2 && read_oldest_checks(!settings.is_in_job)) {}
 }
