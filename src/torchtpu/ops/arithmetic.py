@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from torchtpu.ops.kit import context
-from torchtpu.ops.kit.elementwise import Function, divide, pointwise, predicate
+from torchtpu.ops.kit.elementwise import Function, divide, divide_exactly, pointwise, predicate
 from torchtpu.ops.kit.numerics import Scalar, cast, is_complex, is_exact, math_dtype
 from torchtpu.ops.kit.padding import (
     pad_elementwise,
@@ -119,7 +119,7 @@ def floor_divide(x: Array, y: Array) -> Array:
     if is_exact(x.dtype):
         return jnp.floor_divide(x, y)
     rest = jnp.fmod(x, y)
-    quotient = jnp.round((x - rest) / y) - ((rest != 0) & ((y < 0) != (rest < 0)))
+    quotient = jnp.round(divide_exactly(x - rest, y)) - ((rest != 0) & ((y < 0) != (rest < 0)))
     return jnp.where(
         y == 0, x / y, jnp.copysign(quotient, jnp.where(quotient == 0, x / y, quotient))
     )
@@ -130,7 +130,8 @@ def div(x: Array, y: Array, rounding_mode: str | None = None) -> Array:
     if rounding_mode == "floor":
         return floor_divide(x, y)
     _check_divisor(y.dtype)
-    quotient = divide(x, y)
+    is_narrowed = context.result_dtype() != x.dtype and not rounding_mode
+    quotient = divide(x, y) if is_narrowed else divide_exactly(x, y)
     if not rounding_mode:
         return quotient
     # PyTorch rounds a narrow quotient first, unless the divisor is one number.

@@ -21,7 +21,8 @@ from torchtpu.ops.kit.tpu_variants import by_platform
 from torchtpu.ops.matmul import matmul
 
 _FEWEST_ROWS, _MOST_ROWS = 8, 256
-_TILE_ROWS, _TILE_BYTES = 128, 2048
+# A tile of the matrix is read once for each tile of rows, but a group's last one is partly wasted.
+_TILE_ROWS, _TILE_BYTES = (128, 256, 512), 2048
 _OVER_ROWS = (((0,), (0,)), ((), ()))
 
 
@@ -154,8 +155,9 @@ def _megablox(x: Array, transposed: Array, ends: Array, precision: Any, dtype: D
     from jax.experimental.pallas.ops.tpu import megablox  # A slow import.
 
     widest = _TILE_BYTES // x.dtype.itemsize
-    tiling = _TILE_ROWS, min(x.shape[1], widest), min(transposed.shape[1], widest)
-    padded = jnp.pad(x, ((0, -len(x) % _TILE_ROWS), (0, 0)))
+    rows = max(n for n in _TILE_ROWS if n <= max(len(x) // len(ends), _TILE_ROWS[0]))
+    tiling = rows, min(x.shape[1], widest), min(transposed.shape[1], widest)
+    padded = jnp.pad(x, ((0, -len(x) % rows), (0, 0)))
     with jax.default_matmul_precision(None if precision == lax.Precision.DEFAULT else "highest"):
         product = megablox.gmm(padded, transposed, _sizes(ends), dtype, tiling, None, None, True)
     return product[: len(x)]

@@ -9,7 +9,7 @@ import torch
 from jax import Array, lax
 
 from torchtpu.ops.kit import context, extents
-from torchtpu.ops.kit.elementwise import divide
+from torchtpu.ops.kit.elementwise import divide_exactly
 from torchtpu.ops.kit.numerics import Scalar, along, cast, is_exact, math_dtype, widen
 from torchtpu.ops.kit.padding import (
     Form,
@@ -40,10 +40,21 @@ def _tally(bin_of: Array, is_counted: Array, bins: int, weight: Array | None = N
     return jnp.zeros(bins, amount.dtype).at[bin_of].add(amount, mode="drop")
 
 
+def _share_of(bins: int, offsets: Array, width: Array) -> Array:
+    if not is_exact(width.dtype):
+        return divide_exactly(offsets * bins, width)
+    offsets, width = offsets.view(np.uint64), width.view(np.uint64)
+    # So that the product fits.
+    dropped = np.uint64(bins.bit_length()) - jnp.minimum(lax.clz(width), bins.bit_length())
+    return (offsets >> dropped) * bins // (width >> dropped)
+
+
 @lowering(aten.histc, use_meta=False)
 def histc(x: Array, bins: int, low: Scalar, high: Scalar) -> Array:
     context.check_arguments(lambda low, high: -np.inf < low <= high < np.inf, _RANGE, 2, 3)
-    values = cast(x.ravel(), np.float64 if is_exact(x.dtype) else math_dtype(x.dtype))
+    are_integers = all(isinstance(context.argument(position), int) for position in (2, 3))
+    wide = np.int64 if are_integers else np.float64
+    values = cast(x.ravel(), wide if is_exact(x.dtype) else math_dtype(x.dtype))
     low, high = cast(low, values.dtype), cast(high, values.dtype)
     is_real = jnp.broadcast_to(
         extents.is_real(context.dims_of(context.argument(0))), x.shape
@@ -51,7 +62,7 @@ def histc(x: Array, bins: int, low: Scalar, high: Scalar) -> Array:
     least, most = _extent(jnp.where(is_real, values, values[:1]))
     low, high = jnp.where(low == high, least, low), jnp.where(low == high, most, high)
     low, high = _checked_range(low, high, 1)
-    bin_of = jnp.minimum(cast(divide((values - low) * bins, high - low), np.int32), bins - 1)
+    bin_of = jnp.minimum(cast(_share_of(bins, values - low, high - low), np.int32), bins - 1)
     return cast(_tally(bin_of, is_real & (values >= low) & (values <= high), bins), x.dtype)
 
 
@@ -70,7 +81,7 @@ def _even_edges(x: Array, bins: int, bounds: Range) -> Array:
     require(bins > 0, f"torch.histogram(): bins must be > 0, but got {bins}")
     low, high = (cast(bound, x.dtype) for bound in bounds or _extent(x))
     low, high = _checked_range(widen(low), widen(high), 0.5)
-    step, index = divide(high - low, bins), lax.iota(low.dtype, bins + 1)
+    step, index = divide_exactly(high - low, bins), lax.iota(low.dtype, bins + 1)
     edges = jnp.where(index < (bins + 1) // 2, low + step * index, high - step * (bins - index))
     return cast(edges, x.dtype)
 

@@ -8,6 +8,7 @@ import torch
 from jax import Array
 
 from torchtpu.ops.arithmetic import scaled
+from torchtpu.ops.kit import context
 from torchtpu.ops.kit.indices import (
     Key,
     checked,
@@ -49,7 +50,14 @@ def _pad_index_select(form: Form, x: torch.Tensor, dim: int, index: torch.Tensor
 
 def elements(x: Array, dim: int, index: Array) -> tuple[Array, ...]:
     """The key of single elements, as `gather` and `scatter` address them."""
-    axis = axis_of(x, dim)
+    axis, strides = axis_of(x, dim), context.argument(2).stride()
+    # An index that is expanded over whole rows moves them in one piece.
+    while (
+        axis < (last := index.ndim - 1)
+        and strides[last] == 0
+        and index.shape[last] == x.shape[last]
+    ):
+        index = index[..., 0]
     key = list(jnp.indices(index.shape, np.int32, sparse=True))
     key[axis] = checked(index, x.shape[axis])
     return tuple(key)

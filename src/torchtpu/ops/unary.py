@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array, lax
 
 from torchtpu.ops.kit import context
-from torchtpu.ops.kit.elementwise import divide, pointwise
+from torchtpu.ops.kit.elementwise import divide_exactly, pointwise
 from torchtpu.ops.kit.numerics import Scalar, cast, is_complex, is_exact, widen
 from torchtpu.ops.kit.table import aten, lowering
 
@@ -54,9 +54,9 @@ def round_to(x: Array, decimals: int = 0) -> Array:
     if decimals == 0:
         return jnp.rint(x)
     scale = 10.0 ** abs(decimals)
-    return (
-        divide(jnp.rint(x * scale), scale) if decimals > 0 else jnp.rint(divide(x, scale)) * scale
-    )
+    if decimals > 0:
+        return divide_exactly(jnp.rint(x * scale), scale)
+    return jnp.rint(divide_exactly(x, scale)) * scale
 
 
 @pointwise(aten.log2)

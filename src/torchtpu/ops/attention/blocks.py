@@ -32,16 +32,24 @@ class Walk:
     def __init__(self, attention: Attention) -> None:
         self._attention, self._whole = attention, attention.whole
         *_, queries, keys = self._whole.shape
-        self.is_one_block = queries * keys <= _MOST_AT_ONCE
+        # For each entry of the batch.
+        self.is_one_block = queries * keys <= _MOST_AT_ONCE or attention.entries_at_once > 0
         self._rows = min(queries, attention.block_size)
         self._columns = min(keys, attention.block_size * (attention.block_size // self._rows))
 
     def over_queries(self, visit: Callable[[Block, Any, Any], Any], state: Any) -> Any:
         """`visit` gets some queries with all keys, whether each is visited first, and the state."""
-        if self.is_one_block:
-            return visit(self._whole, True, state)
         batch, heads, queries, keys = self._whole.shape
         count, zero = np.int32(-(-queries // self._rows)), np.int32(0)
+        if 0 < (entries := self._attention.entries_at_once) < batch:
+
+            def of_entries(number: Array, state: Any) -> Any:
+                starts = cast(number, np.int32) * entries, zero, zero, zero
+                return visit(Block(starts, (entries, heads, queries, keys)), True, state)
+
+            return lax.fori_loop(zero, batch // entries, of_entries, state)
+        if self.is_one_block:
+            return visit(self._whole, True, state)
 
         def step(number: Array, state: Any) -> Any:
             number = cast(number, np.int32)
@@ -246,7 +254,9 @@ def backward(attention: Attention, saved: Results, grads: Results) -> list[Any]:
             grad_weights = products.dropped(products.pairs(grad, value))
             if walk.is_one_block and attention.has_all_keys:
                 # This sum has not been rounded to the output's dtype.
-                mean = if_seen(weights * grad_weights).sum(-1) - grads.log_total
+                mean = if_seen(weights * grad_weights).sum(-1) - rows.take(
+                    grads.log_total, BY_QUERY
+                )
                 grad_scores = weights * (grad_weights - mean[..., None])
             else:
                 grad_scores = weights * (grad_weights - offset)

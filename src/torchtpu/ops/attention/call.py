@@ -177,6 +177,8 @@ class Attention:
     # Whether a masked pair is left out, whatever it holds. Otherwise its weight is 0, which lets a
     # NaN or an Inf through, as PyTorch's `scaled_dot_product_attention` does.
     isolates: bool = static(default=True)
+    # If set, a block is all the scores of this many entries of the batch.
+    entries_at_once: int = static(default=0)
 
     @property
     def whole(self) -> Block:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,8 @@ from torchtpu.ops.kit.tpu_variants import by_platform, without_64_bits
 
 # The kernel pads to this length.
 _SHORTEST = 128
+# 256 MiB in float32.
+_MOST_SCORES_ON_TPU = 1 << 26
 
 
 def forward(attention: Attention, shortest: int = _SHORTEST) -> Results:
@@ -33,9 +36,25 @@ def _without_peak(attention: Attention) -> Results:
 
 
 def _run(plain: Callable[..., Any], kernel: Callable[..., Any], shortest: int, *given: Any) -> Any:
-    if not splash.suits(given[0], shortest):
+    if splash.suits(given[0], shortest):
+        on_tpu = functools.partial(_on_tpu, plain, kernel)
+    elif _batched(given[0]).entries_at_once and not blocks.Walk(given[0]).is_one_block:
+        on_tpu = functools.partial(_in_batches, plain)
+    else:
         return plain(*given)
-    return by_platform(plain, functools.partial(_on_tpu, plain, kernel), *given, keeps_64_bits=True)
+    return by_platform(plain, on_tpu, *given, keeps_64_bits=True)
+
+
+def _batched(attention: Attention) -> Attention:
+    """A TPU is idle in a loop of small products, so it takes as many scores at once as fit."""
+    batch, *each = attention.whole.shape
+    fitting = _MOST_SCORES_ON_TPU // max(1, math.prod(each))
+    entries = max((n for n in range(1, min(batch, fitting) + 1) if batch % n == 0), default=0)
+    return dataclasses.replace(attention, entries_at_once=entries)
+
+
+def _in_batches(plain: Callable[..., Any], attention: Attention, *rest: Any) -> Any:
+    return plain(_batched(attention), *rest)
 
 
 def _on_tpu(
@@ -48,7 +67,7 @@ def _on_tpu(
         return without_64_bits(kernel, dataclasses.replace(attention, masks=()), found, *rest)
 
     def without_kernel() -> Any:
-        return plain(attention, *rest)
+        return _in_batches(plain, attention, *rest)
 
     if not attention.isolates:
         if found.is_exact is None:

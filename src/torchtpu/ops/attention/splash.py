@@ -64,7 +64,7 @@ def _next_visited(is_visited: Array, axis: int) -> Array:
 
 
 class _Kernel:
-    """The call as the kernel takes it: one batch at a time, and padded to whole blocks."""
+    """The call as the kernel takes it: with no batch, and padded to whole blocks."""
 
     def __init__(self, attention: Attention, found: Found) -> None:
         self._attention, self._found = attention, found
@@ -74,6 +74,9 @@ class _Kernel:
         self._rows, self._columns = (min(largest, n + -n % _LANES) for n in (queries, keys))
         self._queries, self._keys = queries + -queries % self._rows, keys + -keys % self._columns
         first, end = found.spans.first, found.spans.end
+        self._has_one_mask = found.is_used is None and all(
+            len(x) == 1 for x in jax.tree.leaves((first, end))
+        )
         first, end = (
             jnp.broadcast_to(jnp.clip(x, 0, keys), (self._batch, 1, queries, 1))
             for x in (np.int32(0) if first is None else first, end)
@@ -112,7 +115,12 @@ class _Kernel:
         is_default = attention.precision == lax.Precision.DEFAULT
         with jax.default_matmul_precision(None if is_default else "highest"):
             each = functools.partial(self._run_one, function)
-            return lax.map(lambda item: each(*item), (*self._ends, is_used, arrays))
+            if not self._has_one_mask:
+                return lax.map(lambda item: each(*item), (*self._ends, is_used, arrays))
+            # The whole batch is one call then, as more heads.
+            first, end = (x[0] for x in self._ends)
+            results = each(first, end, None, [lax.collapse(x, 0, 2) for x in arrays])
+            return jax.tree.map(lambda x: x.reshape(self._batch, -1, *x.shape[1:]), results)
 
     def _run_one(
         self, function: Callable[..., Any], first: Array, end: Array, is_used: Any, arrays: Any

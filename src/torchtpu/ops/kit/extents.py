@@ -97,7 +97,7 @@ def is_real(dims: Sequence[Dim]) -> Array:
         for digit, factor in zip(digits, dim, strict=False):
             if factor.size is not None:
                 masks.append(along(digit < factor.size, axis, len(dims)))
-    return functools.reduce(jnp.logical_and, masks, jnp.ones((), bool))
+    return functools.reduce(jnp.logical_and, masks) if masks else jnp.ones((), bool)
 
 
 def masked(x: Array, dims: Sequence[Dim], value: Scalar) -> Array:

@@ -6,8 +6,11 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.extend.core import Primitive, jaxpr_as_fun, jaxprs_in_params
 from jax.interpreters import mlir
+
+from torchtpu.runtime import lowered
+from torchtpu.runtime.platform import emulated_chip
 
 _variant = Primitive("by_platform")
 _variant.multiple_results = True
@@ -57,9 +60,22 @@ def has_64_bits(arrays: Sequence[Any]) -> bool:
     return any(str(x.dtype) in ("int64", "uint64", "float64", "complex128") for x in arrays)
 
 
-def _lower_default(context: Any, *operands: Any, default: Any, x64: bool, **_: Any) -> Any:
+def _lower_default(context: Any, *operands: Any, default: Any, x64: bool, **rest: Any) -> Any:
+    if chip := emulated_chip():
+        with lowered.posing_as(chip), _settings_on_tpu(rest["x64_on_tpu"]):
+            has_kernel = _has_kernel(jax.make_jaxpr(rest["on_tpu"])(*context.avals_in).jaxpr)
+        if not has_kernel:
+            return _lower_for_tpu(context, *operands, **rest)
     with jax.enable_x64(x64):
         return mlir.lower_fun(jaxpr_as_fun(default))(context, *operands)
+
+
+def _has_kernel(jaxpr: Any) -> bool:
+    """Only a chip can run one."""
+    inner = (body for each in jaxpr.eqns for body in jaxprs_in_params(each.params))
+    return any(x.primitive.name == "pallas_call" for x in jaxpr.eqns) or any(
+        map(_has_kernel, inner)
+    )
 
 
 @contextlib.contextmanager
