@@ -1,10 +1,13 @@
 """`TORCH_TPU_EMULATE`, which is read once, so each check has a process of its own."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import assert_matches_cpu, error_of_python, run_python
+from tests.attention.formula import assert_agree
+from tests.helpers import assert_matches_cpu, error_of_python, run_python, to
 
 
 def error_of(function, *inputs):
@@ -24,6 +27,32 @@ def products_round_in_passes():
         torch.testing.assert_close((x.to("tpu") @ x.to("tpu")).cpu(), one_pass, rtol=0, atol=1e-4)
     assert error_of(torch.mm, x.half(), x.half()) < 3e-4  # One pass would give ten times this.
     assert_matches_cpu(torch.mm, torch.tensor([[torch.inf, 1.0]]), torch.tensor([[1.001], [2]]))
+
+
+def quotients_are_rough_but_corrected_where_they_count():
+    x, y = torch.randn(2, 1 << 16) * torch.logspace(-12, 12, 1 << 16)
+    rough = torch.addcdiv(torch.zeros((), device="tpu"), *to("tpu", (x, y.flip(0)))).cpu()
+    assert 50 < ((rough * y.flip(0) / x - 1).abs().max() / 2**-24) < 400
+    assert ((x.to("tpu") / y.flip(0).to("tpu")).cpu() != x / y.flip(0)).float().mean() < 1e-3
+    whole, exact = torch.arange(1.0, 3000), {"rtol": 0, "atol": 0}
+    edges = torch.tensor([0.0, -0.0, 1e-36, 3e38, torch.inf, torch.nan, -7.0])
+    for mode in (None, "trunc", "floor"):
+        divide = functools.partial(torch.div, rounding_mode=mode)
+        assert_matches_cpu(divide, whole * 4097, whole, **exact)
+        assert_matches_cpu(divide, edges[:, None], edges[[0, 1, 4, 5]], **exact)
+    assert_matches_cpu(
+        lambda x: [(5 * x).round(decimals=-1), (x / 8).round(decimals=2)], whole, **exact
+    )
+    assert_matches_cpu(lambda x: x.histc(41, 0, 2993), whole, **exact)
+
+
+def attention_takes_its_batch_in_groups():
+    from torchtpu.ops.attention import passes
+
+    passes._MOST_SCORES_ON_TPU = 2 * 2 * 577 * 577
+    inputs = [torch.randn(4, 2, 577, 8), *torch.randn(2, 4, 1, 577, 8), torch.randn(4, 1, 1, 577)]
+    attend = functools.partial(F.scaled_dot_product_attention, enable_gqa=True)
+    assert_agree(attend, attend, *inputs, rtol=1e-3, atol=1e-3)
 
 
 def what_a_tpu_lacks_runs_on_the_host():
@@ -65,6 +94,8 @@ def memory_is_the_chips_and_is_made_of_tiles():
     "check",
     [
         products_round_in_passes,
+        quotients_are_rough_but_corrected_where_they_count,
+        attention_takes_its_batch_in_groups,
         what_a_tpu_lacks_runs_on_the_host,
         complex128_never_reaches_the_device,
         memory_is_the_chips_and_is_made_of_tiles,

@@ -18,6 +18,7 @@ from _torchtpu_early import chips as pci
 from tests.helpers import listening_at
 from torchtpu.cache import disk
 from torchtpu.cli.doctor import doctor
+from torchtpu.integrations import accelerate, lightning
 from torchtpu.runtime import (
     client,
     handshake,
@@ -90,6 +91,29 @@ def test_a_chip_that_is_not_there_is_refused(machine, value):
     os.environ["TPU_VISIBLE_DEVICES"] = value
     with pytest.raises(ValueError, match=r"TPU_VISIBLE_DEVICES is .* 0 to 3"):
         start(mock.Mock())
+
+
+@pytest.mark.parametrize("taken", [1, 4])
+def test_jax_may_start_first_only_if_it_took_one_chip(machine, monkeypatch, taken):
+    machine(V6E, 4)
+    monkeypatch.setattr(jax_internals, "has_started", lambda platform: platform == "tpu")
+    monkeypatch.setattr(jax, "device_count", lambda _: taken)
+    if taken == 1:
+        assert start(lambda backend: ["the chip"]) == "the chip"
+        return
+    with pytest.raises(RuntimeError, match=r"JAX started before.*torch\.tpu\.init"):
+        start(mock.Mock())
+
+
+def test_launchers_count_only_the_visible_chips(machine):
+    machine(V6E, 4)
+    os.environ["TPU_VISIBLE_CHIPS"] = "1,2"
+    assert lightning._accelerator_class(object).auto_device_count() == 2
+    given = SimpleNamespace(num_processes=None)
+    parsed = SimpleNamespace(num_processes=1, cpu=False, tpu=False, multi_gpu=False)
+    launch = SimpleNamespace(_validate_launch_command=lambda _: (parsed, None))
+    accelerate.launch_several_ranks(launch)
+    assert launch._validate_launch_command(given)[0].num_processes == 2
 
 
 def test_a_missing_libtpu_gives_the_install_command(machine):
@@ -190,6 +214,7 @@ def two_ranks(machine, monkeypatch):
     machine(V6E, 4)
     os.environ.pop("LIBTPU_INIT_ARGS", None)
     monkeypatch.setattr(job, "core", mock.Mock())
+    monkeypatch.setattr(socket, "gethostbyname", lambda _: "127.0.0.9")
     monkeypatch.setattr(job, "os", SimpleNamespace(environ={}))  # Neither sees what the other sets.
     jobs, store = [], dist.HashStore()
 
@@ -205,7 +230,7 @@ def two_ranks(machine, monkeypatch):
 
 @pytest.mark.parametrize(
     ("addresses", "expected"),
-    [(["127.0.0.2"] * 2, ["127.0.0.1"] * 2), (["127.0.0.2", "127.0.0.3"],) * 2],
+    [(["127.0.0.2"] * 2, ["127.0.0.9"] * 2), (["127.0.0.2", "127.0.0.3"],) * 2],
 )
 def test_a_job_on_chips_opens_no_port_and_stays_authenticated(two_ranks, addresses, expected):
     chip = SimpleNamespace(id=0, client=SimpleNamespace(devices=lambda: [chip]))
@@ -306,7 +331,7 @@ def test_the_stand_in_on_a_tpu_vm_starts_libtpu_only_if_asked(variable, started,
 
 def test_transfers_to_and_from_a_chip_leave_no_copy_on_the_host(monkeypatch):
     data, buffer = np.arange(4, dtype=np.float32), torch.tpu.init() or jax.numpy.arange(4.0)
-    monkeypatch.setattr(client, "device", lambda: SimpleNamespace(platform="tpu"))
+    monkeypatch.setattr(transfers, "is_plain_cpu", lambda: False)
     monkeypatch.setattr(jax_internals, "uploader", lambda host, _: lambda: host)
     assert np.shares_memory(transfers.upload(memoryview(data), torch.float32, [4]), data)
     with mock.patch.object(np, "ascontiguousarray", wraps=np.ascontiguousarray) as read:

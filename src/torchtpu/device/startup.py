@@ -35,7 +35,7 @@ def _start_once() -> None:
     environment.check_settings()
     core().set_memory_size(client.total_memory(), client.total_memory())
     # An idle accelerator costs more than an idle CPU client, whose memory is the host's.
-    is_cpu = client.device().platform == "cpu"
+    is_cpu = platform.is_plain_cpu()
     core().set_most_bytes_ahead(_MOST_BYTES_AHEAD_ON_CPU if is_cpu else client.total_memory() // 4)
     core().set_has_tpu_limits(platform.has_tpu_limits())
     core().set_hooks(_hooks)

@@ -18,13 +18,15 @@ class Chip(NamedTuple):
     # JAX's name for it, and the cores of one device.
     kind: str
     cores: int = 1
+    # The most that a float32 reciprocal is off, in units of the last place, by JAX's own table.
+    reciprocal_error: float = 1.5
 
 
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("v5e", "v5e", 2, int(15.75 * _GIB), 128, "TPU v5 lite"),
-        Chip("v5p", "v5p", 3, int(95.74 * _GIB), 128, "TPU v5", 2),
+        Chip("v5e", "v5e", 2, int(15.75 * _GIB), 128, "TPU v5 lite", 1, 198),
+        Chip("v5p", "v5p", 3, int(95.74 * _GIB), 128, "TPU v5", 2, 40),
         Chip("v6e", "v6e", 2, int(31.25 * _GIB), 256, "TPU v6 lite"),
         Chip("v7x", "tpu7x", 3, int(94.75 * _GIB), 256, "TPU7x"),
     )

@@ -22,6 +22,7 @@ def device() -> Any:
     name, joined = platform(), job.current()
     if name == "tpu":
         tpu_host.check_can_start()
+        _check_jax_has_not_taken_chips(joined)
         if not joined:
             os.environ.update(tpu_host.variables_for_one_chip(core().device_index()))
     elif name == "cuda":
@@ -41,6 +42,15 @@ def device() -> Any:
             f"{tpu_host.remedy_for_failed_start() if name == 'tpu' else remedy} "
             "To use the CPU stand-in, set TORCH_TPU_PLATFORM=cpu."
         ) from error
+
+
+def _check_jax_has_not_taken_chips(joined: job.Job | None) -> None:
+    """libtpu reads our variables only once, as it starts."""
+    if jax_internals.has_started("tpu") and (joined or jax.device_count("tpu") > 1):
+        raise RuntimeError(
+            "JAX started before the tpu device, and has taken its own choice of chips. Restart "
+            "the process, and call torch.tpu.init() before JAX makes its first array."
+        )
 
 
 def _are_platforms_left_to_jax() -> bool:

@@ -9,12 +9,14 @@ import jax.extend.core
 import numpy as np
 
 from torchtpu.runtime import client, jax_internals, user_options
-from torchtpu.runtime.platform import emulated_chip
+from torchtpu.runtime.platform import emulated_chip, is_plain_cpu
 from torchtpu.runtime.standin import cpu_rules, emulation
 from torchtpu.runtime.statistics import totals
 
 # Otherwise XLA drops a rounding to bfloat16 that the program asked for.
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
+# Its autotuner would wait for every rank, although one compiles and the others may load.
+_GPU_OPTIONS = {"xla_gpu_shard_autotuning": False}
 _CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # On so few elements a launch costs more than the work, so optimizing it would gain nothing.
 _FEW_ELEMENTS, _QUICK_CPU_OPTIONS = 2**9, {"xla_backend_optimization_level": 0}
@@ -67,10 +69,21 @@ def lower(
         rules = emulation.RULES if emulated_chip() and device.platform != "tpu" else ()
         rules += cpu_rules.rules_for(equations) if is_cpu else ()
         lowered = jax_internals.lower_with_rules(traced, rules or None)
-    return Lowered(lowered, _OPTIONS | (_cpu_options(equations) if is_cpu else {}), traced.jaxpr)
+    own = _cpu_options(equations) if is_cpu else {} if device.platform == "tpu" else _GPU_OPTIONS
+    return Lowered(lowered, _OPTIONS | own, traced.jaxpr)
 
 
 def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
+    types = (operand.aval for equation in equations for operand in equation.invars)
+    has_bfloat16 = any(getattr(x, "dtype", "") is np.dtype(jax.dtypes.bfloat16) for x in types)
+    disabled = [_PASS_THAT_BREAKS_BFLOAT16] if has_bfloat16 else []
+    if any(map(_is_large_wide_reduction, equations)):
+        disabled.append(_PASS_THAT_STORES_OPERANDS)
+    needed = {"xla_disable_hlo_passes": ",".join(disabled)} if disabled else {}
+    return needed | (_cpu_tuning(equations, has_bfloat16) if is_plain_cpu() else {})
+
+
+def _cpu_tuning(equations: Sequence[Any], has_bfloat16: bool) -> dict[str, Any]:
     options: dict[str, Any] = dict(_CPU_OPTIONS)
     has_attention = _loops_over_exponentials(equations)
     is_small = len(equations) <= _SMALL_PROGRAM_EQUATIONS and not has_attention
@@ -78,15 +91,10 @@ def _cpu_options(equations: Sequence[Any]) -> dict[str, Any]:
         options |= _SMALL_CPU_PROGRAM_OPTIONS | _SMALL_LLVM_OPTIONS
     if len(equations) >= _HUGE_PROGRAM_EQUATIONS and jax_internals.IS_JAX_0_10:
         options |= _HUGE_CPU_PROGRAM_OPTIONS
-    types = (operand.aval for equation in equations for operand in equation.invars)
-    disabled = []
-    if any(getattr(type_, "dtype", "") is np.dtype(jax.dtypes.bfloat16) for type_ in types):
-        disabled.append(_PASS_THAT_BREAKS_BFLOAT16)
-    elif has_attention and not cpu_rules.has_product(equations) and jax_internals.IS_JAX_0_10:
+    is_blocked = has_attention and not (has_bfloat16 or cpu_rules.has_product(equations))
+    if is_blocked and jax_internals.IS_JAX_0_10:
         options |= _BLOCKED_CPU_PROGRAM_OPTIONS
-    if any(map(_is_large_wide_reduction, equations)):
-        disabled.append(_PASS_THAT_STORES_OPERANDS)
-    return options | ({"xla_disable_hlo_passes": ",".join(disabled)} if disabled else {})
+    return options
 
 
 def _loops_over_exponentials(equations: Sequence[Any], is_in_loop: bool = False) -> bool:
@@ -127,10 +135,10 @@ def compile_function(
     given: user_options.Options = (),
 ) -> Any:
     """The effort follows from the program alone, since an optimizer may round differently."""
-    start, on_cpu = time.perf_counter(), client.device().platform == "cpu"
+    start = time.perf_counter()
     try:
         lowered, options, jaxpr = lower(function, arguments, donated, client.device())
-        if on_cpu and is_one_op and not given and _is_tiny(jaxpr):
+        if is_plain_cpu() and is_one_op and not given and _is_tiny(jaxpr):
             options |= _QUICK_CPU_OPTIONS
         return lowered.compile(options | dict(given)).runtime_executable()
     finally:

@@ -18,6 +18,8 @@ import numpy as np
 from jax._src import compiler, config, core, distributed, xla_bridge
 from jax._src.interpreters import mlir, partial_eval
 from jax._src.lib import _jax, _profiler, lapack, xla_client
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
 
 # No thread has this id.
 _COLLECTIVE_STREAM = -7
@@ -52,6 +54,10 @@ def constants_embedded() -> AbstractContextManager[None]:
     return config.embedded_constants_max_bytes(sys.maxsize)
 
 
+def little_effort() -> AbstractContextManager[None]:
+    return config.optimization_level("O1")
+
+
 def skip_fork_warning() -> None:
     """As it starts its clients, JAX would arrange to warn at every later fork."""
     xla_bridge._at_fork_handler_installed = True
@@ -82,26 +88,32 @@ def deserialize(data: bytes, devices: Sequence[Any]) -> Any:
     if b"lapack_" in data:  # JAX finds LAPACK only while lowering, which a loaded program skips.
         lapack._lapack.initialize()
     # Another rank may have compiled it, for its own device.
-    return devices[0].client.deserialize_executable(data, *_placed_on(devices))
+    return devices[0].client.deserialize_executable(data, *placed_on(devices))
 
 
-def compile_replicas(lowered: jax.stages.Lowered, options: Any, devices: Sequence[Any]) -> Any:
-    """A program that was lowered for one device, to run on each of these."""
-    module: Any = lowered.compiler_ir("stablehlo")
-    return devices[0].client.compile_and_load(module, *replicated(module, options, devices))
+def compile_on(module: Any, options: Any, devices: Sequence[Any]) -> Any:
+    """A module that has a partition for each of these."""
+    return devices[0].client.compile_and_load(module, *placed_on(devices, options))
 
 
-def replicated(module: Any, options: Any, devices: Sequence[Any]) -> tuple[Any, Any]:
-    """Marks the module. Returns the rest of a compile's arguments."""
-    with module.context:
-        module.operation.attributes["mhlo.num_replicas"] = mlir.i32_attr(len(devices))
-    return _placed_on(devices, options)
-
-
-def _placed_on(devices: Sequence[Any], options: Any = None) -> tuple[Any, Any]:
+def placed_on(devices: Sequence[Any], options: Any = None) -> tuple[Any, Any]:
     settings = {"env_options_overrides": options, "backend": devices[0].client}
-    placed = compiler.get_compile_options(len(devices), 1, np.array(devices)[:, None], **settings)
+    placed = compiler.get_compile_options(1, len(devices), np.array(devices)[None], **settings)
     return xla_client.DeviceList((*devices,)), placed
+
+
+def call_module(context: Any, module: Any, operands: Sequence[Any]) -> Any:
+    """While lowering: the results of another module's main function."""
+    within = context.module_context
+    copy = ir.Module.parse(mlir.module_to_bytecode(module))
+    main: Any = ir.SymbolTable(copy.operation)["main"]
+    types = main.type.results
+    name = mlir.merge_mlir_modules(within.module, "own", copy, dst_symtab=within.symbol_table)
+    return func.CallOp(types, ir.FlatSymbolRefAttr.get(name), operands).results
+
+
+def has_started(platform: str) -> bool:
+    return platform in xla_bridge._backends
 
 
 def jaxpr_of(constants: Any, inputs: Any, outputs: Any, equations: Any) -> Any:

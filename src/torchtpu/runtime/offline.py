@@ -1,5 +1,6 @@
 """Compiles for a TPU that is not there. The result can be inspected, but not run."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from unittest import mock
 import jax
 from jax.experimental import topologies
 
-from torchtpu.runtime import compiler, tpu_host, user_options
+from torchtpu.runtime import compiler, jax_internals, tpu_host, user_options
 from torchtpu.runtime.chips import Chip
 
 _WITHOUT_A_CHIP = {
@@ -19,8 +20,6 @@ _WITHOUT_A_CHIP = {
     "TPU_ACCELERATOR_TYPE": "v6e-4",
     "TPU_WORKER_HOSTNAMES": "localhost",
 }
-# Tuning one large float32 matmul for speed takes the compiler half a minute.
-_QUICK: dict[str, Any] = {"exec_time_optimization_effort": -1.0}
 
 
 @functools.cache
@@ -42,4 +41,6 @@ def compile_function(
     is_quick: bool = False,
 ) -> jax.stages.Compiled:
     lowered, options, _ = compiler.lower(function, arguments, donated, devices(chip)[0])
-    return lowered.compile(options | (_QUICK if is_quick else {}) | dict(user_options.current()))
+    # Tuning one large float32 matmul for speed takes the compiler half a minute.
+    with jax_internals.little_effort() if is_quick else contextlib.nullcontext():
+        return lowered.compile(options | dict(user_options.current()))

@@ -39,6 +39,11 @@ def has_tpu_limits() -> bool:
     return chosen_platform() == "tpu" or emulated_chip() is not None
 
 
+def is_plain_cpu() -> bool:
+    """Whether to take the CPU client's short cuts. An emulation does what a TPU would."""
+    return chosen_platform() == "cpu" and emulated_chip() is None
+
+
 def platform() -> str:
     """Where XLA runs the device's programs: `"tpu"`, or the stand-in `"cuda"` or `"cpu"`."""
     name = chosen_platform()

@@ -11,6 +11,7 @@ import torch
 from torchtpu.runtime import client, jax_internals
 from torchtpu.runtime.dtypes import jax_dtype
 from torchtpu.runtime.errors import explain
+from torchtpu.runtime.platform import is_plain_cpu
 
 
 def upload(data: memoryview, dtype: torch.dtype, shape: Sequence[int]) -> jax.Array:
@@ -37,7 +38,7 @@ class _Transfer(NamedTuple):
 
 
 def begin_download(buffer: Any) -> Any:
-    if client.device().platform == "cpu" or not isinstance(buffer, jax.Array):
+    if is_plain_cpu() or not isinstance(buffer, jax.Array):
         return buffer
     array = jax.make_array_from_single_device_arrays(buffer.shape, buffer.sharding, [buffer])
     array.copy_to_host_async()

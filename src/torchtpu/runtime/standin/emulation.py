@@ -1,4 +1,4 @@
-"""Makes the stand-in multiply as a TPU's matrix unit does: in passes over bfloat16 pieces."""
+"""The stand-in multiplies as a TPU does, in passes over bfloat16 pieces, and divides as badly."""
 
 import functools
 import operator
@@ -12,12 +12,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from torchtpu.runtime import jax_internals
+from torchtpu.runtime.platform import emulated_chip
 
 # A pass multiplies piece i of one side by piece j of the other, for each i + j below this.
 _PIECES = {lax.Precision.DEFAULT: 1, lax.Precision.HIGH: 2, lax.Precision.HIGHEST: 3}
 _EMULATED = (np.float16, np.float32, np.complex64)
 
-# One pass. It is the product itself, under a name that the rules below leave alone.
+# One pass. It is the product or the division itself, under a name that the rules below leave alone.
 _pass = Primitive("one_pass")
 _pass.def_effectful_abstract_eval(lambda *avals, of, **rest: of.abstract_eval(*avals, **rest))
 
@@ -64,7 +65,27 @@ def _lower_product(product: Primitive, context: Any, *operands: Any, **parameter
     return mlir.lower_fun(emulated, multiple_results=False)(context, *operands)
 
 
-RULES = tuple(
-    (product, functools.partial(_lower_product, product))
-    for product in (lax.conv_general_dilated_p, lax.dot_general_p)
+def _roughly_divided(x: Array, y: Array) -> Array:
+    """By a reciprocal whose error lies anywhere within the chip's bound. We know only that."""
+    chip = emulated_chip()
+    assert chip
+    fraction = lax.bitcast_convert_type(y, np.uint32) << 9
+    scattered = lax.bitcast_convert_type(fraction * np.uint32(2654435761), np.int32)
+    error = scattered.astype(np.float32) * np.float32((chip.reciprocal_error - 0.5) * 2.0**-55)
+    reciprocal = _pass.bind(jnp.ones_like(y), y, of=lax.div_p)
+    rough = x * (reciprocal + reciprocal * error)
+    is_usual = jnp.isfinite(rough) & (rough != 0)
+    return jnp.where(is_usual, rough, _pass.bind(x, y, of=lax.div_p))
+
+
+def _lower_quotient(context: Any, *operands: Any) -> Any:
+    if context.avals_out[0].dtype != np.float32:
+        return _lower_unchanged(context, *operands, of=lax.div_p)
+    return mlir.lower_fun(_roughly_divided, multiple_results=False)(context, *operands)
+
+
+RULES = (
+    (lax.conv_general_dilated_p, functools.partial(_lower_product, lax.conv_general_dilated_p)),
+    (lax.dot_general_p, functools.partial(_lower_product, lax.dot_general_p)),
+    (lax.div_p, _lower_quotient),
 )
