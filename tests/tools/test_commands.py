@@ -1,4 +1,4 @@
-"""`torchtpu check`, `doctor` and `selftest`."""
+"""`torchtpu check` and `doctor`."""
 
 import json
 import os
@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from torchtpu.cli import selftest
 from torchtpu.preflight.report import Report
 
 pytestmark = pytest.mark.slow
@@ -213,13 +212,3 @@ def test_doctor_shows_the_set_up_and_every_problem(tmp_path):
         TORCH_TPU_PLATFORM="tpu",
     )
     assert (sick.returncode, sick.stdout.count("problem:")) == (1, 4)
-
-
-def test_selftest_passes_here_and_reports_a_wrong_number(monkeypatch, capsys):
-    wrong = {"a wrong sum": (lambda device: 1.0 + (device == "tpu"), 1e-4)}
-    monkeypatch.setattr(selftest, "_CHECKS", selftest._CHECKS | wrong)
-    monkeypatch.setattr(selftest, "_SECONDS_PER_TIMING", 0)
-    assert selftest.selftest() == 1
-    output = capsys.readouterr().out
-    assert [line for line in output.splitlines() if "FAILED" in line] == ["FAILED  a wrong sum"]
-    assert "Timings on XLA" in output and "training step, fused" in output

@@ -15,10 +15,10 @@ def _build() -> None:
     print(native.build())
 
 
-def _selftest() -> int:
+def _selftest(report: Path, only: str) -> int:
     from torchtpu.cli.selftest import selftest  # Builds the core, which the others do not need.
 
-    return selftest()
+    return selftest(report, only)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -29,6 +29,8 @@ def _parser() -> argparse.ArgumentParser:
     cache.add_actions(commands.add_parser("cache", help="manage the cache of compiled programs"))
     commands.add_parser("doctor", help="show the set-up and its faults").set_defaults(run=doctor)
     test = commands.add_parser("selftest", help="check and time the device that is present")
+    test.add_argument("--report", type=Path, default="torchtpu-selftest.txt", help="where to write")
+    test.add_argument("--only", default="", help="run just the checks with this in their names")
     test.set_defaults(run=_selftest)
 
     checker = commands.add_parser("check", help="find what a script would meet on a TPU")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from jax import Array
 
+from torchtpu.graph import transcript
 from torchtpu.native import core
 from torchtpu.ops.kit import context
 from torchtpu.ops.kit.numerics import is_exact
@@ -32,6 +33,7 @@ KERNEL_IN_PLACE = torch.ops.torchtpu.kernel_in_place.default
 def _run(identity: int, arrays: Sequence[Array], tensors: Sequence[torch.Tensor]) -> list[Array]:
     kernel = KERNELS[identity]
     context.name_step(kernel.name)
+    transcript.note_outside_code()  # A saved plan is traced late, when the kernel may be gone.
     if isinstance(kernel, PaddedKernel):
         return kernel(arrays, [*map(context.dims_of, tensors)])
     require(kernel.error is None, str(kernel.error))
