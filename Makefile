@@ -3,7 +3,7 @@ NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel demo test test-slow test-compiled test-emulated test-newest lint fuzz fuzz-capture sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-common-tests sweep-titan bench bench-distributed bench-experts bench-kernels bench-pod bench-serve bench-shapes bench-start
+.PHONY: install wheel demo test test-slow test-compiled test-emulated test-newest lint fuzz fuzz-capture sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-common-tests sweep-titan bench bench-distributed bench-experts bench-kernels bench-operations bench-pod bench-serve bench-shapes bench-start
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -104,6 +104,9 @@ bench-experts: install
 
 bench-kernels: install
 	$(BIN)/python -m benchmarks.kernels
+
+bench-operations: install
+	$(BIN)/python -m benchmarks.operations
 
 bench-pod: install
 	$(BIN)/python -m benchmarks.pod

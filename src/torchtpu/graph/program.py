@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from torchtpu.graph import tidying
 from torchtpu.graph.guarding import Health, Share
 from torchtpu.graph.step import Step
 from torchtpu.graph.views import abstract
@@ -182,8 +183,9 @@ class Program:
             results, passed = self.evaluate(health, inputs, scalars, outputs)
             return results + ([jnp.stack(passed), jnp.asarray(health.is_fine)] if passed else [])
 
-        run.__name__ = self.name
-        return run
+        function = run if self.is_one_op else tidying.tidied(run)
+        function.__name__ = self.name
+        return function
 
     @property
     def name(self) -> str:
