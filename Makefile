@@ -36,8 +36,8 @@ test-compiled:
 
 test-emulated: export TORCH_TPU_EMULATE = v6e
 test-emulated: demo
-	$(BIN)/pytest --numprocesses 2 tests/eager/test_training.py tests/ops/test_sweep.py \
-		-k "training or operators"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow" tests/eager tests/graph
+	$(BIN)/pytest --numprocesses 2 tests/ops/test_sweep.py -k operators
 
 # Even above our ceilings.
 test-newest:

@@ -83,7 +83,7 @@ def captured_launches(config, tokens):
 
 
 def collectives_in(launches):
-    """How many its distinct programs have of each kind, by the size of their replica group."""
+    """How many its distinct programs have of each kind, by the size of their group."""
     programs = [*launches.stages.values()] or [launches]
     text = "".join(each.target.text_of(each.function) for each in programs)
     found = re.findall(r'"stablehlo\.(\w+)".*replica_groups = .*? : tensor<1x(\d+)xi64>', text)
@@ -103,7 +103,7 @@ def figures_of(config):
     }
     kinds = collections.Counter(text.split()[0] for text, _ in step.collectives)
     for kind, ranks in collectives_in(launches):
-        rows[f"`{kind}`s in a step, each over {ranks} replicas"] = str(kinds[kind])
+        rows[f"`{kind}`s in a step, each over {ranks} ranks"] = str(kinds[kind])
     sizes = {
         "Weights and optimizer state": held,
         "Temporaries": verdict.temporary_bytes,
