@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from torchtpu.ops.attention import blocks, spans, splash
 from torchtpu.ops.attention.call import Attention, Results
@@ -38,11 +39,18 @@ def _without_peak(attention: Attention) -> Results:
 def _run(plain: Callable[..., Any], kernel: Callable[..., Any], shortest: int, *given: Any) -> Any:
     if splash.suits(given[0], shortest):
         on_tpu = functools.partial(_on_tpu, plain, kernel)
-    elif _batched(given[0]).entries_at_once and not blocks.Walk(given[0]).is_one_block:
+    elif _gains_from_batches(given[0]):
         on_tpu = functools.partial(_in_batches, plain)
     else:
         return plain(*given)
     return by_platform(plain, on_tpu, *given, keeps_64_bits=True)
+
+
+def _gains_from_batches(attention: Attention) -> bool:
+    """Not with a user's functions for the mask or the scores, which come with their own blocks."""
+    has_functions = not all(isinstance(x, ArrayLike) for x in jax.tree.leaves(attention))
+    is_small = blocks.Walk(attention).is_one_block
+    return bool(_batched(attention).entries_at_once) and not (has_functions or is_small)
 
 
 def _batched(attention: Attention) -> Attention:
