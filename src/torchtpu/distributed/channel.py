@@ -16,24 +16,26 @@ from torchtpu.runtime import job
 from torchtpu.runtime.digest import digest
 from torchtpu.runtime.dtypes import jax_dtype
 
+_CONNECTION = "a connection"
 _channels: dict[Ranks, "Channel"] = {}
 
 
-def channel_for(ranks: Ranks, timeout: float) -> "Channel":
+def channel_for(ranks: Ranks, timeout: float, description: str = _CONNECTION) -> "Channel":
     """The first call waits for the other ranks, since XLA gives them only 30 s to connect."""
     if ranks not in _channels:
         channel = Channel(ranks)
+        Announcement(channel.job, ranks, description, timeout).meet()
         channel.job.gather(f"connecting {digest(ranks):x}", None, ranks, timeout)
-        channel.compare("a connection", timeout)
+        channel.compare(_CONNECTION, timeout)
         _channels[ranks] = channel
     return _channels[ranks]
 
 
-def eager_channel_for(ranks: Ranks, timeout: float) -> "Channel":
+def eager_channel_for(ranks: Ranks, timeout: float, description: str = _CONNECTION) -> "Channel":
     """From outside the launcher. What the device has yet to do would use up those 30 s."""
     if ranks not in _channels:
         device.synchronize()
-    return channel_for(ranks, timeout)
+    return channel_for(ranks, timeout, description)
 
 
 class Channel:

@@ -27,7 +27,16 @@ class Announcement(Launch):
             raise error
         self._heard[rank] = Header(self._description, first, second)
         headers = [header for header in map(self._heard.get, self._ranks) if header]
-        return headers if len(headers) == len(self._ranks) else None
+        if len(headers) < len(self._ranks):
+            return None
+        self._count()  # No launch need follow, and the next exchange must not take these notes.
+        return headers
+
+    def meet(self) -> None:
+        """For ranks whose devices are not connected yet. Raises if one waits among other ranks."""
+        if self.exchange(0, 0) is None and (error := self._peer_elsewhere()):
+            watchdog.note_reported()
+            raise error
 
     def is_finished(self) -> bool:
         """A rank that waits in a launch of another kind soon says so, in a note with no numbers."""

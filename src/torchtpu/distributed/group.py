@@ -281,7 +281,7 @@ class Group:
                 return x.new_empty(result_shape)
             return nodes.OP(x.detach(), result_shape, kind, str(option), self.ranks)
         description = self._titled(f"{title} of {str(x.dtype).removeprefix('torch.')}{[*x.shape]}")
-        result, self._last = self._channel("A send or a receive", ranks).launch(
+        result, self._last = self._channel("A send or a receive", ranks, description).launch(
             description, self._timeout, x, result_shape, kind, option
         )
         return result
@@ -296,11 +296,11 @@ class Group:
     def _titled(self, text: str) -> str:
         return f"{text} in group {self._name}"
 
-    def _channel(self, what: str, ranks: Ranks = ()) -> Channel:
+    def _channel(self, what: str, ranks: Ranks = (), description: str = "") -> Channel:
         """For a launch that no program can hold. It follows all that has been recorded."""
         core().refuse_in_capture(what, "Call it outside the captured step.")
         core().flush()
-        return eager_channel_for(ranks or self.ranks, self._timeout)
+        return eager_channel_for(ranks or self.ranks, self._timeout, description or what.lower())
 
     def _deliver(self, targets: Tensors, results: Tensors | Tensor) -> Launched:
         for target, result in zip(targets, results, strict=False):

@@ -29,13 +29,16 @@ class Launch:
     def follow(self, done: Any) -> None:
         """Call it once launched. `done` is a result that no other launch will be given."""
         self._begin()
-        _launches[self._ranks] += 1
+        self._count()
         self._done = done
         watchdog.watch(self)
 
     def _begin(self) -> None:
         self._launches = [*_launches.items(), (self._ranks, 1)]
         self._started = self._last_look = time.monotonic()
+
+    def _count(self) -> None:
+        _launches[self._ranks] += 1
 
     def is_finished(self) -> bool:
         return bool(self._done.is_ready())

@@ -147,7 +147,7 @@ def a_parallel_step_is_one_program(rank, size, folder):
                     step(*(x.to("tpu") for x in training.batch(number, part, parts)))
                     if rank == 0 and number % 2:
                         torch.ones(number).to("tpu").sum().item()
-            assert step.launches == 2, (name, model)
+            assert step.launches == 1, (name, model)
             training.assert_trained(model.parameters(), STEPS)
 
 
@@ -309,7 +309,7 @@ def calls_with_a_root_work_in_a_marked_function(rank, size, folder):
 @scenario("strict")
 def a_mesh_and_a_marked_step_launch_nothing_on_a_subset(rank, size, folder):
     def step(x):
-        return functional.all_reduce(doubled(x), "sum", (mesh, "pairs")) + 0
+        return functional.all_reduce(doubled(x), "sum", (mesh, 1)) + 0
 
     pairs = [[0, 3], [1, 2]]  # No other scenario has connected these.
     with launches() as texts:
