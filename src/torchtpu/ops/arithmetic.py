@@ -120,9 +120,7 @@ def floor_divide(x: Array, y: Array) -> Array:
         return jnp.floor_divide(x, y)
     rest = jnp.fmod(x, y)
     quotient = jnp.round(divide_exactly(x - rest, y)) - ((rest != 0) & ((y < 0) != (rest < 0)))
-    return jnp.where(
-        y == 0, x / y, jnp.copysign(quotient, jnp.where(quotient == 0, x / y, quotient))
-    )
+    return jnp.where(y == 0, x / y, jnp.where(quotient == 0, x / y * 0, quotient))
 
 
 @pointwise(aten.div)

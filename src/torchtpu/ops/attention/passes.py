@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from torchtpu.ops.attention import blocks, spans, splash
 from torchtpu.ops.attention.call import Attention, Results
@@ -48,7 +48,10 @@ def _run(plain: Callable[..., Any], kernel: Callable[..., Any], shortest: int, *
 
 def _gains_from_batches(attention: Attention) -> bool:
     """Not with a user's functions for the mask or the scores, which come with their own blocks."""
-    has_functions = not all(isinstance(x, ArrayLike) for x in jax.tree.leaves(attention))
+    has_functions = not all(
+        isinstance(x, (jax.Array, np.ndarray, np.generic, int, float))
+        for x in jax.tree.leaves(attention)
+    )
     is_small = blocks.Walk(attention).is_one_block
     return bool(_batched(attention).entries_at_once) and not (has_functions or is_small)
 
