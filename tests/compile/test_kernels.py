@@ -179,6 +179,44 @@ def test_jax_op_is_a_custom_op_with_static_arguments():
         assert (y.tolist(), total.item(), x.grad.tolist()) == ([8] * 3, 3, [5] * 3)
 
 
+@tp.jax_op("torchtpu_tests::written", donate_argnums=1)
+def written(row: jax.Array, cache: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return row.sum(), cache.at[0].add(row)
+
+
+def test_jax_op_is_part_of_a_graphs_one_program():
+    step = torch.compile(lambda row, cache: written(row.sin(), cache)[1].cos(), fullgraph=True)
+    row, cache = torch.randn(4), torch.randn(300, 4)
+    given = to("tpu", (row, cache))
+    step(*given).cpu()
+    torch.tpu.reset_stats()
+    assert_same(step(*given), torch.cat([cache[:1] + row.sin(), cache[1:]]).cos())
+    assert torch.tpu.stats().launches == 1
+
+
+def test_a_donated_argument_gives_its_memory_to_a_result(mode):
+    row, cache = torch.ones(256).to("tpu"), torch.ones(4096, 256).to("tpu") * 2
+    torch.tpu.synchronize()
+    torch.tpu.reset_peak_memory_stats()
+    before = torch.tpu.memory_stats()["active_bytes.all.current"]
+    for _ in range(3):
+        cache.copy_(written(row, cache)[1])
+    total, newer = written(row, cache)
+    assert (total.item(), newer[:2, 0].tolist()) == (256, [6, 2])
+    assert torch.tpu.memory_stats()["active_bytes.all.peak"] - before < cache.nbytes / 2
+    for read in (cache.cpu, lambda: (cache + 1).cpu()):
+        with pytest.raises(RuntimeError, match="donated to torchtpu_tests::written"):
+            read()
+
+
+def test_what_others_still_need_is_not_donated():
+    cache = torch.ones(6, 4).to("tpu")
+    assert written(cache[0].clone(), cache[:3])[1][0, 0].item() == 2
+    assert written(cache[0], cache)[1][0, 0].item() == 2
+    assert written(cache[0].clone().requires_grad_(), cache)[1][0, 0].item() == 2
+    assert cache.sum().item() == 24
+
+
 def test_each_error_names_the_kernel_and_its_cause():
     kernel, x = tp.custom_jax_kernel(doubling), torch.ones(12, 128).to("tpu")
     with pytest.raises(RuntimeError, match="doubling takes tpu tensors, but got one on cpu"):

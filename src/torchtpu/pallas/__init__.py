@@ -52,13 +52,14 @@ def jax_op(
 ) -> Any:
     """Make a `torch.library` custom op, such as `"ns::name"`, from an annotated JAX function.
 
-    `donate_argnums` permits the reuse of those arguments' memory. They always stay valid here.
+    Results may take the memory of the arguments at `donate_argnums`, which then raise when read.
     """
     if fn is None:
         return _functools.partial(jax_op, name, donate_argnums=donate_argnums, padding=padding)
     from torchtpu.pallas.custom_ops import define
 
-    return define(name, fn, padding)
+    donated = [donate_argnums] if isinstance(donate_argnums, int) else [*(donate_argnums or ())]
+    return define(name, fn, donated, padding)
 
 
 def to_jax(tensor: Any) -> Any:

@@ -5,23 +5,36 @@ import inspect
 import operator
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
+from torchtpu.pallas import donation
 from torchtpu.pallas.calling import wrap
 from torchtpu.pallas.padding import Padding
 
 
-def define(name: str, function: Callable[..., Any], padding: Padding | None) -> Any:
+def define(
+    name: str, function: Callable[..., Any], donated: Sequence[int], padding: Padding | None
+) -> Any:
     signature = inspect.signature(function, eval_str=True)
     kernel = wrap(function, (), padding, name)
     supplied = padding and padding.sizes
 
+    donating = donation.wrap_donating(name, function, donated) if donated and not padding else None
+
     def call(*args: Any, **kwargs: Any) -> Any:
+        if donating and donation.is_possible(args, kwargs, donated):
+            return donating(*args, **kwargs)
         return kernel(*args, **kwargs)
+
+    def in_graph(mode: Any, _: Any, __: Any, args: Any, kwargs: Any) -> Any:
+        """The graph gets the kernel, which joins its neighbours in one program."""
+        with mode:
+            return kernel(*args, **kwargs)
 
     call.__signature__ = signature.replace(  # type: ignore[attr-defined]
         parameters=[
@@ -32,7 +45,8 @@ def define(name: str, function: Callable[..., Any], padding: Padding | None) -> 
         return_annotation=_for_torch(signature.return_annotation),
     )
     op = torch.library.custom_op(name, call, mutates_args=())
-    op.register_fake(call)
+    op.register_fake(kernel)
+    op.register_torch_dispatch(FunctionalTensorMode, in_graph)
     return op
 
 

@@ -207,6 +207,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("watch_optimizer_steps", watch_optimizer_steps);
 
   module.def("undo_on_failure", undo_on_failure);
+  module.def("give_up", give_up);
+  module.def("sync_debug_mode", [] { return sync_debug_mode.load(); });
+  module.def("set_sync_debug_mode", [](int mode) { sync_debug_mode = mode; });
   define("await_checks_but", await_checks_but);
   module.def("exchange_repeats_checks", [](bool does) { return std::exchange(repeats_checks, does); });
   define("raise_if_unreadable", raise_if_unreadable);

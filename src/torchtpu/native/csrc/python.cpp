@@ -71,7 +71,8 @@ void release_dropped() {
 void ensure_started() {
   TORCH_CHECK(!in_bad_fork,
               "Cannot use the tpu device in a forked subprocess: the parent process owns it. "
-              "Use the 'spawn' start method, or keep this process's tensors on the CPU.");
+              "Use the 'spawn' start method, or keep this process's tensors on the CPU."
+              " In a notebook, restart its kernel, and use the device only within the function that you launch.");
   if (started) return;
   PlanningScope scope;
   hooks().start();

@@ -70,7 +70,7 @@ void copy_on_device(const at::Tensor& target, const at::Tensor& source) {
     const Capture* capture = Capture::current();
     const bool is_settled = capture ? from.value && to.type == from.type && (to.serial > capture->storages_before || to.value == from.value)
                                     : !from.value || from.value->on_device || from.value->staged.defined();
-    if (!to.value || is_settled) {
+    if (!to.value || is_settled || (!capture && to.value->is_lost())) {
       if (to.value != from.value) keep_for_undo(target.storage(), to);
       to.assign(from.value);
       to.type = from.type;

@@ -5,8 +5,8 @@ namespace torchtpu {
 namespace {
 
 void refuse_sparse(const c10::OperatorHandle& op, torch::jit::Stack*) {
-  TORCH_CHECK_NOT_IMPLEMENTED(false, "tpu has no sparse tensors, which ", op.schema().name(),
-                              " needs. Use dense ones (.to_dense(), sparse=False), or keep this one on the CPU.");
+  TORCH_CHECK_NOT_IMPLEMENTED(false, "tpu cannot run ", op.schema().name(),
+                              " on such sparse tensors. Use dense ones (.to_dense()), or keep this one on the CPU.");
 }
 
 void refuse_quantized(const c10::OperatorHandle& op, torch::jit::Stack*) {

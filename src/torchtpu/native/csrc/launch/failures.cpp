@@ -230,6 +230,14 @@ void fail(Value& value, const FailurePtr& failure) {
   value.has_failed = true;
 }
 
+void give_up(const at::Tensor& tensor, py::object error) {
+  Cell& cell = cell_of(tensor);
+  const auto value = std::make_shared<Value>(cell.nbytes);
+  fail(*value, std::make_shared<Failure>(Failure{hold(error), current_thread(), {}, 0, /*is_reported=*/true}));
+  std::lock_guard lock(tape.mutex);
+  cell.assign(value);
+}
+
 PyRef obstacle_to(const Node& node) {
   if (node.refusal) return node.refusal;
   if (!node.guards.empty() && node.doubt->failure) return node.doubt->failure->error;

@@ -29,6 +29,8 @@ FailurePtr add_failure(const PyRef& error, const Node& node);
 PyRef current_error();
 
 void fail(Value& value, const FailurePtr& failure);
+// Drops the contents of the tensor's storage. Until it is overwritten, a read raises the error.
+void give_up(const at::Tensor& tensor, py::object error);
 // The error for which the node must not run, if there is one.
 PyRef obstacle_to(const Node& node);
 void raise_if_failed(const Value& value);

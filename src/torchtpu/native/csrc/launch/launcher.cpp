@@ -51,6 +51,12 @@ void note_wait() {
   bytes_ahead = 0;
 }
 
+void refuse_or_warn_of_wait() {
+  static constexpr const char* kMessage = "This call waits for the tpu device, which set_sync_debug_mode was set to report.";
+  TORCH_CHECK(sync_debug_mode < 2, kMessage);
+  if (sync_debug_mode) TORCH_WARN(kMessage);
+}
+
 void pop() {
   if (!queue.empty()) queue.pop_front();
   std::lock_guard lock(tape.mutex);
@@ -364,6 +370,7 @@ void release_memory() {
 }
 
 PyRef buffer_of(const Value& value) {
+  refuse_or_warn_of_wait();
   LaunchLock lock;
   launch_everything(kHostReads);
   note_wait(), ++counters.iteration;

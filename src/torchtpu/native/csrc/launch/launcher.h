@@ -13,6 +13,8 @@ void flush();
 void flush_and_report(const char* because = "an error is to be raised");
 // The same, after waiting for this thread's checks, but for nothing that was launched behind them.
 void settle(const char* because);
+// At 1 a read of the device warns, and at 2 it raises.
+inline std::atomic<int> sync_debug_mode = 0;
 // Waits for the checks of this thread's launches, but for the latest few, and raises if one has failed.
 void await_checks_but(uint64_t latest);
 // Waits for all checks, if that frees much that is kept for undoing.
