@@ -27,7 +27,7 @@ if _torchtpu_early.registers_on_import:
     _register()
     _register_distributed()
     _sys.modules["torch.tpu.pallas"] = vars(_torch)["tpu"].pallas = pallas
-    for _name in ("compiler", "distributed", "ops", "profiler"):
+    for _name in ("amp", "compiler", "distributed", "nvtx", "ops", "profiler"):
         _sys.modules[f"torch.tpu.{_name}"] = getattr(vars(_torch)["tpu"], _name)
     _watch_imports()
     # JAX and Dynamo need these, which cannot be imported once the main thread has ended.

@@ -91,9 +91,8 @@ def compile_ahead(x):
 @pytest.mark.parametrize(
     ("call", "remedy"),
     [
-        (torch.Tensor.to_sparse, "to_dense"),
         (torch.Tensor.to_sparse_csr, "to_dense"),
-        (lambda x: x.cpu().to_sparse().to("tpu"), "keep this one on the CPU"),
+        (lambda x: x.cpu().to_sparse().to("tpu").sin(), "keep this one on the CPU"),
         (lambda x: torch.zeros(2, dtype=torch.qint8, device="tpu"), "dequantize"),
         (lambda x: torch.nested.nested_tensor([x, x[:1]]) + 1, "Pad them"),
         (torch.Tensor.chalf, "complex64"),

@@ -55,7 +55,7 @@ def public_api():
     lines += described("torch.tpu.allow_excess_precision", torch.tpu.allow_excess_precision)
     lines += (f"torch.tpu.stats().{entry}" for entry in torch.tpu.stats())
     modules = {"torchtpu": torchtpu, "torchtpu.pallas": torchtpu.pallas, "torch.tpu": torch.tpu}
-    for name in ("compiler", "distributed", "ops", "profiler"):
+    for name in ("amp", "compiler", "distributed", "nvtx", "ops", "profiler"):
         modules[f"torch.tpu.{name}"] = getattr(torch.tpu, name)
     for prefix, module in modules.items():
         for name in module.__all__:

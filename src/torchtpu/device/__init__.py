@@ -3,23 +3,27 @@
 import sys as _sys
 
 from torch import OutOfMemoryError
+from torch.accelerator import Graph as CUDAGraph
 
+from torchtpu.device import amp, compiler, distributed, nvtx, ops, profiler
 from torchtpu.device import attributes as _attributes
-from torchtpu.device import compiler, distributed, ops, profiler
 from torchtpu.device import random as _random
 from torchtpu.device import selection as _selection
-from torchtpu.device.capturing import capture, is_current_stream_capturing
+from torchtpu.device.capturing import capture, graph, is_current_stream_capturing
 from torchtpu.device.distributed import topology_aware_mesh
 from torchtpu.device.matmul_precision import Precision, precision
 from torchtpu.device.memory import (
     empty_cache,
+    get_per_process_memory_fraction,
     max_memory_allocated,
     max_memory_reserved,
     mem_get_info,
     memory_allocated,
     memory_reserved,
     memory_stats,
+    memory_stats_as_nested_dict,
     memory_summary,
+    reset_accumulated_memory_stats,
     reset_peak_memory_stats,
     set_per_process_memory_fraction,
 )
@@ -40,10 +44,12 @@ from torchtpu.device.selection import (
     device_count,
     device_of,
     get_amp_supported_dtype,
+    get_device_capability,
     init,
     is_available,
     is_bf16_supported,
     is_initialized,
+    is_tf32_supported,
     set_device,
 )
 from torchtpu.device.shapes import mark_dynamic, set_dynamic_shapes
@@ -52,7 +58,9 @@ from torchtpu.device.streams import (
     Stream,
     current_stream,
     default_stream,
+    get_sync_debug_mode,
     set_stream,
+    set_sync_debug_mode,
     stream,
     synchronize,
     wait_for_compiles,
@@ -62,6 +70,9 @@ from torchtpu.runtime.statistics import reset_stats, stats
 
 manual_seed_all = manual_seed
 seed_all = seed
+ipc_collect = empty_cache
+reset_max_memory_allocated = reset_peak_memory_stats
+StreamContext = stream
 default_generators = (_random.default_generator(),)
 
 # PyTorch looks these up by name.
@@ -72,12 +83,15 @@ _initialized = True  # Otherwise checkpointing would not replay random numbers.
 _sys.modules[__name__].__class__ = _attributes.DeviceModule
 
 __all__ = [
+    "CUDAGraph",
     "EagerMode",
     "Event",
     "OutOfMemoryError",
     "Precision",
     "Stream",
+    "StreamContext",
     "TpuVersion",
+    "amp",
     "capture",
     "compiler",
     "current_device",
@@ -90,17 +104,23 @@ __all__ = [
     "distributed",
     "empty_cache",
     "get_amp_supported_dtype",
+    "get_device_capability",
     "get_device_name",
     "get_device_properties",
     "get_eager_mode",
+    "get_per_process_memory_fraction",
     "get_rng_state",
     "get_rng_state_all",
+    "get_sync_debug_mode",
+    "graph",
     "init",
     "initial_seed",
+    "ipc_collect",
     "is_available",
     "is_bf16_supported",
     "is_current_stream_capturing",
     "is_initialized",
+    "is_tf32_supported",
     "manual_seed",
     "manual_seed_all",
     "mark_dynamic",
@@ -110,11 +130,15 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "memory_stats_as_nested_dict",
     "memory_summary",
+    "nvtx",
     "ops",
     "platform",
     "precision",
     "profiler",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
     "reset_peak_memory_stats",
     "reset_stats",
     "seed",
@@ -126,6 +150,7 @@ __all__ = [
     "set_rng_state",
     "set_rng_state_all",
     "set_stream",
+    "set_sync_debug_mode",
     "stats",
     "stream",
     "synchronize",

@@ -1,11 +1,18 @@
 """The attributes of `torch.tpu` that are settings."""
 
 import types
+from typing import Any
+
+import torch
 
 from torchtpu.device import compiler, modes
 
 
 class DeviceModule(types.ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        advice = ' It is CUDA\'s own: see "Names of torch.cuda" in docs/migrating.md.'
+        raise AttributeError(f"torch.tpu has no {name!r}.{advice * (name in torch.cuda.__all__)}")
+
     @property
     def eager_mode(self) -> modes.EagerMode:
         return modes.get_eager_mode()

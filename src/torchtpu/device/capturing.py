@@ -39,6 +39,11 @@ def capture(step: F) -> F:
     return cast(F, captured)
 
 
+def graph(cuda_graph: Any, pool: Any = None, stream: Any = None, **_: Any) -> Any:
+    """A context that captures into the graph. There is one queue and one pool of memory."""
+    return cuda_graph
+
+
 def is_current_stream_capturing() -> bool:
     return core().is_capturing()
 

@@ -5,6 +5,7 @@ those of the device buffers that exist. *Reserved* is the larger of the two.
 """
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +30,14 @@ def memory_stats(device: Device = None) -> dict[str, Any]:
     check_device(device)
     init()
     return dict(torch.accelerator.memory_stats(0))
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in memory_stats(device).items():
+        *path, last = key.split(".")
+        functools.reduce(lambda part, name: part.setdefault(name, {}), path, nested)[last] = value
+    return nested
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -65,6 +74,12 @@ def reset_peak_memory_stats(device: Device = None) -> None:
     torch.accelerator.reset_peak_memory_stats(0)
 
 
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    check_device(device)
+    init()
+    torch.accelerator.reset_accumulated_memory_stats(0)
+
+
 def mem_get_info(device: Device = None) -> tuple[int, int]:
     """Free and total bytes."""
     check_device(device)
@@ -83,6 +98,11 @@ def set_per_process_memory_fraction(fraction: float, device: Device = None) -> N
     global _fraction
     total, _fraction = get_device_properties(device).total_memory, fraction
     core().set_memory_size(total, int(total * fraction))
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    check_device(device)
+    return _fraction
 
 
 @contextlib.contextmanager

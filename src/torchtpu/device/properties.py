@@ -34,6 +34,9 @@ class DeviceProperties:
     sparse_cores_per_device: int = 0
     sparse_core_simd_width: int | None = None
     multi_processor_count: int = 1
+    # As `get_device_capability` gives them.
+    major: int = 8
+    minor: int = 0
 
     @property
     def hbm_bytes_per_device(self) -> int:

@@ -8,6 +8,7 @@ from torchtpu.device import (
     autocast,
     beside_cuda,
     capturing,
+    coo,
     modes,
     packing,
     recurrent,
@@ -55,6 +56,7 @@ def register() -> None:
     second_order.install()
     packing.install()
     recurrent.install()
+    coo.install()
     own_ops.barrier()
     autocast.install()
     beside_cuda.explain_cudas_backward()

@@ -81,5 +81,15 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
     return True
 
 
+def get_device_capability(device: Device = None) -> tuple[int, int]:
+    """That of the first GPU with bfloat16, which is what scripts ask it for."""
+    check_device(device)
+    return 8, 0
+
+
+def is_tf32_supported() -> bool:
+    return False
+
+
 def get_amp_supported_dtype() -> list[torch.dtype]:
     return [torch.bfloat16, torch.float16]

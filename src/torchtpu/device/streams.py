@@ -8,6 +8,8 @@ import torch
 from torchtpu.device.selection import Device, check_device, current_device, is_initialized
 from torchtpu.native import core
 
+_SYNC_MODES = ("default", "warn", "error")
+
 
 class Stream(torch.Stream):
     def __new__(cls, device: Device = None, priority: int = 0, **identity: Any) -> Any:
@@ -48,6 +50,18 @@ def synchronize(device: Device = None) -> None:
     """Launch all recorded ops, wait for them, and raise the first error among them."""
     check_device(device)
     core().synchronize()
+
+
+def set_sync_debug_mode(debug_mode: int | str) -> None:
+    """What a read that waits for the device does: `"default"`, `"warn"` or `"error"`, or 0 to 2."""
+    if debug_mode not in (*_SYNC_MODES, *range(3)):
+        raise ValueError(f"debug_mode must be one of {_SYNC_MODES} or 0 to 2, not {debug_mode!r}.")
+    is_name = isinstance(debug_mode, str)
+    core().set_sync_debug_mode(_SYNC_MODES.index(debug_mode) if is_name else int(debug_mode))
+
+
+def get_sync_debug_mode() -> int:
+    return core().sync_debug_mode()
 
 
 def wait_for_compiles() -> None:

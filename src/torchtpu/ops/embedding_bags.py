@@ -12,7 +12,7 @@ from torchtpu.ops.kit import context, extents
 from torchtpu.ops.kit.indices import checked, labels_of_index
 from torchtpu.ops.kit.numerics import Scalar, cast, widen
 from torchtpu.ops.kit.padding import Form, Layouts, padding_rule
-from torchtpu.ops.kit.table import aten, lowering, precondition, require
+from torchtpu.ops.kit.table import aten, lowering, precondition, require, stepwise
 
 _SUM, _MEAN, _MAX = range(3)
 
@@ -133,9 +133,15 @@ def dense_backward(
 
 @lowering(aten._embedding_bag_backward)
 def embedding_bag_backward(grad: Array, index: Array, offsets: Array, *rest: Any) -> Array:
-    *settings, sparse, sample_weights, padding_idx = rest
-    require(not sparse, "embedding_bag: tpu has no sparse gradients. Pass sparse=False.")
+    *settings, _, sample_weights, padding_idx = rest
     return dense_backward(grad, index, *settings, sample_weights, padding_idx)  # type: ignore[call-arg]
+
+
+@stepwise(aten._embedding_bag_backward, when=lambda *given: given[9])
+def _sparse_backward(grad: Any, index: Any, offsets: Any, bags: Any, sizes: Any, *rest: Any) -> Any:
+    _, count, scales, mode, _, *last = rest
+    given = grad, index, offsets, bags, sizes, count, scales, mode, *last
+    return aten._embedding_bag_sparse_backward(*given)
 
 
 @padding_rule(aten._embedding_bag_dense_backward)

@@ -69,8 +69,8 @@ def run_on_host(op: OpOverload, given: Sequence[Any], reason: str) -> Any:
     results = _call_on_host(_CPU_FORMS.get(op, op), op, on_host, lambda: _seed_from_device(given))
     if any(tensor.layout != torch.strided for tensor in tensors_in(results)):
         raise NotImplementedError(
-            f"tpu has no sparse tensors, which {op._schema.name} makes. Use dense ones "
-            "(.to_dense(), sparse=False), or keep this one on the CPU."
+            f"tpu cannot hold the sparse tensors that {op._schema.name} makes. Use COO or dense "
+            "ones (.to_sparse(), .to_dense()), or keep this one on the CPU."
         )
 
     written = tensors_in([given[position] for position in written_positions(rule_for(op))])

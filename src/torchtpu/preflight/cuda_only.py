@@ -13,7 +13,6 @@ _LIBRARIES = {
     "flash_attn": _ATTENTION,
     "xformers": _ATTENTION,
     "sageattention": _ATTENTION,
-    "bitsandbytes": "Use bfloat16 weights, and an optimizer from torch.optim.",
     "apex": 'Use torch.autocast("tpu"), and an optimizer from torch.optim.',
     "transformer_engine": 'Use torch.nn modules under torch.autocast("tpu").',
     "deepspeed": "Use torch.distributed.fsdp.fully_shard.",
@@ -25,9 +24,10 @@ _LIBRARIES = {
 }
 # The first pattern that matches the whole of a name gives its remedy.
 _NAMES = {
-    r"torch\.cuda\.amp(\..*)?": 'Use torch.autocast("tpu"). bfloat16 needs no GradScaler.',
-    r"torch\.cuda\.(CUDAGraph|graph|make_graphed_callables)": "Use torch.compile or Fused mode.",
-    r"torch\.cuda\.nvtx(\..*)?": "Use torch.profiler.record_function.",
+    r"torch\.cuda\.amp(\..*)?": (
+        "It does nothing here, so the model would train in float32. Use torch.tpu.amp."
+    ),
+    r"torch\.cuda\.make_graphed_callables": "Use torch.tpu.capture or torch.compile.",
     r"torch\.cuda(\..*)?": "Use the same name in torch.tpu, or torch.accelerator.",
     r"torch\.backends\.(cuda|cudnn)\..*": (
         "It has no effect on tpu. For speed, use torch.set_float32_matmul_precision."
