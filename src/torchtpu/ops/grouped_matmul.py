@@ -36,15 +36,19 @@ def product_in(dtype: DType, x: Array, y: Array, ends: Array | None) -> Array:
     if ends is None:
         return cast(matmul(x, y), dtype)
     grouped = context.dims_of(context.argument(x.ndim == 3))[-2 if y.ndim == 3 else -1]
-    message = "offs must not fall, and must lie between 0 and the size of the grouped dimension"
-    is_valid = (_sizes(ends) >= 0) & (ends <= extents.size_of(grouped))
-    ends = jnp.where(context.check(is_valid, message, RuntimeError), ends, 0)
+    ends = checked(ends, grouped)
     if x.ndim == 3:
         return _rows_by_matrices(dtype, y.mT, x.mT, ends, not context.is_transposed(x)).mT
     if y.ndim == 3:
         return _rows_by_matrices(dtype, x, y, ends, context.is_transposed(y))
     result = jax.ShapeDtypeStruct((len(ends), len(x), y.shape[1]), dtype)
     return _choose(_summed_in_loop, _summed_on_tpu, result, x.mT, y, ends)
+
+
+def checked(ends: Array, grouped: extents.Dim) -> Array:
+    message = "offs must not fall, and must lie between 0 and the size of the grouped dimension"
+    is_valid = (_sizes(ends) >= 0) & (ends <= extents.size_of(grouped))
+    return jnp.where(context.check(is_valid, message, RuntimeError), ends, 0)
 
 
 @padding_rule(aten._grouped_mm)
@@ -89,7 +93,7 @@ def _sizes(ends: Array) -> Array:
     return jnp.diff(ends, prepend=np.int32(0))
 
 
-def _over_tiles(rows: int, ends: Array, visit: Callable[..., Any], state: Any) -> Any:
+def over_tiles(rows: int, ends: Array, visit: Callable[..., Any], state: Any) -> Any:
     """Visit each run of rows within one group. An empty group costs nothing, whereas XLA's
     `ragged_dot` for the CPU multiplies every row by every matrix."""
     height = min(rows, int(np.clip(2 * rows // len(ends), _FEWEST_ROWS, _MOST_ROWS)))
@@ -122,7 +126,7 @@ def _in_loop(
         return lax.dynamic_update_slice_in_dim(result, jnp.where(is_inside, new, old), top, 0)
 
     zeros = jnp.zeros((len(x), matrices.shape[2 - axis]), math_dtype(x.dtype))
-    return cast(_over_tiles(len(x), ends, visit, zeros), dtype)
+    return cast(over_tiles(len(x), ends, visit, zeros), dtype)
 
 
 def _summed_in_loop(x: Array, y: Array, ends: Array, precision: Any, dtype: DType) -> Array:
@@ -136,7 +140,7 @@ def _summed_in_loop(x: Array, y: Array, ends: Array, precision: Any, dtype: DTyp
         return lax.dynamic_update_index_in_dim(result, total, group, 0)
 
     zeros = jnp.zeros((len(ends), x.shape[1], y.shape[1]), math_dtype(x.dtype))
-    return cast(_over_tiles(len(x), ends, visit, zeros), dtype)
+    return cast(over_tiles(len(x), ends, visit, zeros), dtype)
 
 
 def _on_tpu(

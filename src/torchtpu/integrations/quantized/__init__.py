@@ -1,0 +1,1 @@
+"""Bridges that keep quantized weights packed on the device."""
