@@ -1,10 +1,20 @@
-"""python -m benchmarks.sizing: size 9B-parameter models for v6e, and say what that cost."""
+"""python -m benchmarks.sizing: size large models for a chip, and say what that cost."""
 
 import resource
 import time
 
 import torch
-from transformers import AutoModelForCausalLM, Gemma2Config, Qwen3_5TextConfig, StaticCache
+from transformers import (
+    AutoModelForCausalLM,
+    FineGrainedFP8Config,
+    Gemma2Config,
+    GptOssConfig,
+    Mxfp4Config,
+    Qwen3_5TextConfig,
+    Qwen3MoeConfig,
+    StaticCache,
+)
+from transformers.quantizers import AutoHfQuantizer
 
 import torchtpu
 
@@ -19,9 +29,9 @@ def without_weights(config):
     return model, ids
 
 
-def report(name, step):
+def report(name, step, chip="v6e"):
     start = time.perf_counter()
-    print(name, torchtpu.estimate(step, chip="v6e"), sep="\n")
+    print(name, torchtpu.estimate(step, chip=chip), sep="\n")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(f"It took {time.perf_counter() - start:.0f} s and {peak:.1f} GB.\n", flush=True)
 
@@ -55,5 +65,24 @@ def qwen():
     report("Decode", lambda: generate(ids[:, :1], ids[:, :1]))  # The first token makes the cache.
 
 
+@torch.no_grad()
+def packed(config, quantization):
+    """As `from_pretrained` prepares a model for its file."""
+    model, ids = without_weights(config)
+    quantizer = AutoHfQuantizer.from_config(quantization, pre_quantized=True)
+    quantizer.validate_environment(device_map={"": "tpu"})
+    quantizer.preprocess_model(model)
+    quantizer.postprocess_model(model)
+
+    def prefill():
+        model(ids, cache=StaticCache(model.config, max_cache_len=CACHE), logits_to_keep=1)
+
+    for chip in ("v5e", "v6e"):
+        report(f"Prefill on {chip}", prefill, chip)
+
+
 gemma()
 qwen()
+packed(GptOssConfig(num_hidden_layers=24, num_local_experts=32), Mxfp4Config())
+sizes = {"num_hidden_layers": 48, "head_dim": 128}
+packed(Qwen3MoeConfig(**sizes), FineGrainedFP8Config(modules_to_not_convert=["lm_head"]))

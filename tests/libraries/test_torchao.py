@@ -112,3 +112,47 @@ def test_weights_stay_narrow(name):
     quantize_(model, INFERENCE[name]())
     model(torch.ones(32, 576, dtype=torch.bfloat16, device="tpu")).cpu()
     assert 0.5 <= (allocated() - start) / wide < 0.52
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("form", FORMS)
+def test_int4_weights(form):
+    model, x = layers().bfloat16(), torch.randn(2, 3, 64).bfloat16()
+    ours = copy.deepcopy(model).to("cpu" if form == "moved" else "tpu")
+    quantize_(ours, quantization.Int4WeightOnlyConfig(32))
+    ours = ours.to("tpu")
+    for layer, twin in zip(model[::2], ours[::2], strict=True):
+        packed = twin.weight.qdata.cpu()
+        levels = torch.stack([packed << 4 >> 4, packed >> 4], 2).flatten(1).float()
+        steps, zeros = (
+            part.cpu().T.float().repeat_interleave(32, 1)
+            for part in (twin.weight.scale, twin.weight.zero_point)
+        )
+        assert ((levels * steps + zeros - layer.weight).abs() < 0.55 * steps).all()
+        layer.weight.copy_(levels * steps + zeros)
+    run = torch.compile(ours, fullgraph=True) if form == "compiled" else ours
+    assert_same(run(x.to("tpu")), model(x), rtol=2e-2, atol=1e-2)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("granularity", [quantization.PerTensor(), quantization.PerRow()], ids=str)
+@pytest.mark.parametrize("compiles", [False, True])
+def test_float8_activations(granularity, compiles):
+    expected, actual = on_both(layers().bfloat16())
+    config = quantization.Float8DynamicActivationFloat8WeightConfig(granularity=granularity)
+    quantize_(actual, config)
+    x = torch.randn(16, 64).bfloat16()
+    found = (torch.compile(actual) if compiles else actual)(x.to("tpu")).cpu()
+    assert actual[0].weight.qdata.itemsize == 1
+    assert 0.01 < (found - expected(x)).norm() / expected(x).norm() < 0.08
+
+
+@torch.no_grad()
+def test_nvfp4_weights():
+    from torchao.prototype.mx_formats import NVFP4WeightOnlyConfig
+
+    expected, actual = on_both(layers().bfloat16())
+    for model in (expected, actual):
+        quantize_(model, NVFP4WeightOnlyConfig())
+    x = torch.randn(16, 64).bfloat16()
+    assert_same(actual(x.to("tpu")), expected(x), rtol=2e-2, atol=1e-2)

@@ -9,15 +9,20 @@ from unittest import mock
 import lightning
 import safetensors.torch
 import torch
+from accelerate import notebook_launcher
 from accelerate.commands import launch
 from accelerate.state import PartialState
 from sentence_transformers.util import get_device_name
 from torch._dynamo.utils import counters
+from torchao import quantization
+from transformers import AutoModelForCausalLM
 from transformers.generation.continuous_batching import continuous_api
 from transformers.generation.utils import StopCheck
+from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 from transformers.utils import import_utils
 
 import torchtpu  # noqa: F401
+from tests.libraries import checkpoints
 from tests.libraries.tiny import language_model, sequences, trainer_for
 from torchtpu.native import core
 
@@ -28,6 +33,24 @@ def raises(function, words):
     except Exception as error:
         return words in str(error)
     return False
+
+
+def quantization_faults(folder):
+    for bridge, form, kind in [
+        ("keep_fp8_packed", "fp8", "qwen3"),
+        ("keep_mxfp4_packed", "mxfp4", "gpt_oss"),
+        ("keep_integers_packed", "w4a16", "qwen3_moe"),
+    ]:
+        saved = checkpoints.write(folder / form, form, kind)
+        size = AutoModelForCausalLM.from_pretrained(saved).get_memory_footprint()
+        yield bridge, size > 1.5 * (saved / "model.safetensors").stat().st_size
+
+    def quantizing(config):
+        return lambda: quantization.quantize_(torch.nn.Linear(128, 128, device="tpu"), config)
+
+    yield "multiply_by_int4", raises(quantizing(quantization.Int4WeightOnlyConfig()), "mslk")
+    dynamic = quantization.Float8DynamicActivationFloat8WeightConfig()
+    yield "allow_float8_activations", raises(quantizing(dynamic), "requires CUDA")
 
 
 def faults(folder):
@@ -41,6 +64,14 @@ def faults(folder):
     yield "launch_several_ranks", not launch._validate_launch_command(arguments)[0].multi_gpu
     with mock.patch.dict(os.environ, LOCAL_RANK="0"):
         yield "distribute", PartialState._prepare_backend(mock.Mock(device=None))[0] is None
+
+    with mock.patch.dict(os.environ, KAGGLE_URL="", PJRT_DEVICE="TPU"):
+        yield "launch_from_notebooks", raises(lambda: notebook_launcher(print), "torch_xla")
+    yield from quantization_faults(folder)
+    tokens = torch.ones(1, 640, 1, 1, device="tpu")
+    torch.tpu.reset_stats()
+    torch_chunk_gated_delta_rule(*[tokens] * 3, g=-tokens[..., 0], beta=tokens[..., 0])
+    yield "loop_on_the_device", torch.tpu.stats().ops > 50
 
     core().begin_capture(False)
     yield "notice_captures", not import_utils.is_cuda_stream_capturing()

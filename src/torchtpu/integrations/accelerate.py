@@ -1,10 +1,14 @@
 """Accelerate puts one process on `tpu`, but has no backend for several."""
 
+import functools
+import gc
+import importlib.util
 import os
+import traceback
 from typing import Any
 
 from torchtpu import device
-from torchtpu.integrations.patching import around
+from torchtpu.integrations.patching import around, everywhere
 from torchtpu.runtime.tpu_host import visible_chips
 
 # FSDP gathers a whole state dict, and offloads, through CPU tensors.
@@ -22,6 +26,31 @@ def distribute(state: Any) -> None:
         self.device = state.torch.device("tpu", device.current_device())
         # Accelerate takes this name for any accelerator that PyTorch's own collectives serve.
         return backend or _BACKEND, state.DistributedType.MULTI_GPU
+
+
+def launch_from_notebooks(launchers: Any) -> None:
+    plain = launchers.notebook_launcher
+
+    @functools.wraps(plain)
+    def launch(
+        function: Any, args: Any = (), num_processes: Any = None, *rest: Any, **more: Any
+    ) -> Any:
+        if importlib.util.find_spec("torch_xla"):
+            return plain(function, args, num_processes, *rest, **more)
+        count = num_processes or len(visible_chips()) or None
+        # In Kaggle and Colab, these would make it ask for PyTorch/XLA.
+        hidden = {x: os.environ.pop(x) for x in ("TPU_NAME", "PJRT_DEVICE") if x in os.environ}
+        try:
+            return plain(function, args, count, *rest, **more)
+        except BaseException as error:
+            # A notebook keeps these frames, and so a store whose keys the next job would read.
+            traceback.clear_frames(error.__traceback__)
+            gc.collect()
+            raise
+        finally:
+            os.environ.update(hidden)
+
+    everywhere(launchers, "notebook_launcher", launch)
 
 
 def launch_several_ranks(launch: Any) -> None:

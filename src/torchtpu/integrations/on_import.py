@@ -27,6 +27,7 @@ _PYTORCH = {
     "torch.multiprocessing.reductions": "multiprocessing",
     "torch.nested._internal.ops": "jagged",
     "torch.nn.attention.flex_attention": "flex_attention",
+    "torch.nn.functional": "linear_loss",
     "torch.nn.parallel.data_parallel": "data_parallel",
     "torch.nn.parallel.distributed": "ddp",
     "torch.optim.optimizer": "optimizers",
@@ -37,6 +38,7 @@ _PYTORCH = {
 # For each of another library's modules, a file here and the functions that are given the module.
 _LIBRARIES: dict[str, tuple[str, ...]] = {
     "accelerate.commands.launch": ("accelerate", "launch_several_ranks"),
+    "accelerate.launchers": ("accelerate", "launch_from_notebooks"),
     "accelerate.state": ("accelerate", "distribute"),
     "lightning.fabric.connector": ("lightning", "add_fabric_accelerator"),
     "lightning_fabric.connector": ("lightning", "add_fabric_accelerator"),
@@ -44,6 +46,11 @@ _LIBRARIES: dict[str, tuple[str, ...]] = {
     "pytorch_lightning.trainer.connectors.accelerator_connector": ("lightning", "add_accelerator"),
     "safetensors": ("safetensors", "load_onto_the_device"),
     "sentence_transformers.util.environment": ("sentence_transformers", "choose_the_device"),
+    "torchao.quantization.quant_api": ("quantized.torchao", "allow_float8_activations"),
+    "torchao.quantization.quantize_.workflows.int4.int4_tensor": (
+        "quantized.torchao",
+        "multiply_by_int4",
+    ),
     "transformers.cache_utils": ("transformers_caches", "update_caches"),
     "transformers.generation.continuous_batching.continuous_api": (
         "transformers_batching",
@@ -56,6 +63,16 @@ _LIBRARIES: dict[str, tuple[str, ...]] = {
         "round_static_caches",
     ),
     "transformers.modeling_layers": ("transformers_caches", "look_up_before_compiled_layers"),
+    **{
+        f"transformers.models.{name}.modeling_{name}": ("delta_rule", "loop_on_the_device")
+        for name in ("olmo_hybrid", "qwen3_5", "qwen3_5_moe", "qwen3_next")
+    },
+    "transformers.quantizers.quantizer_compressed_tensors": (
+        "quantized.compressed_tensors",
+        "keep_integers_packed",
+    ),
+    "transformers.quantizers.quantizer_finegrained_fp8": ("quantized.fp8", "keep_fp8_packed"),
+    "transformers.quantizers.quantizer_mxfp4": ("quantized.mxfp4", "keep_mxfp4_packed"),
     "transformers.trainer": ("transformers", "save_the_generator"),
     "transformers.utils.import_utils": ("transformers", "notice_captures", "offer_flex_attention"),
 }

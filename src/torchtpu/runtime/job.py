@@ -175,6 +175,8 @@ def current() -> Job | None:
 
 def announce(store: Any, rank: int, size: int, timeout: datetime.timedelta) -> Job:
     global _job
+    if core().is_in_bad_fork():
+        core().ensure_started()  # It raises, with the remedy.
     if core().is_started() and _job is None:
         raise RuntimeError(
             "The tpu device started before this process knew of the other ranks. Call "

@@ -1,0 +1,153 @@
+"""Quantized checkpoints beside the CPU's model on the weights that their libraries unpack."""
+
+import gc
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from tests.helpers import assert_same
+from tests.libraries import checkpoints
+from tests.libraries.tiny import language_model, losses_of, sequences, trainer_for
+from torchtpu.capture.recording import Recording
+
+pytestmark = pytest.mark.slow
+
+CASES = [
+    ("fp8", "qwen3"),
+    ("fp8", "qwen3_moe"),
+    ("mxfp4", "gpt_oss"),
+    ("w4a16", "qwen3"),
+    ("w4a16", "qwen3_moe"),
+    ("w4a16 with zeros", "qwen3"),
+    ("w8a16 by row", "qwen3_moe"),
+]
+load = AutoModelForCausalLM.from_pretrained
+
+
+def unpacked(folder):
+    model = load(folder, device_map="cpu")
+    with torch.no_grad():
+        model(sequences(1))  # compressed-tensors unpacks at the first call.
+    return model
+
+
+def bytes_in_use():
+    gc.collect()
+    torch.tpu.synchronize()
+    return torch.tpu.memory_allocated()
+
+
+@pytest.mark.parametrize(("form", "kind"), CASES)
+def test_it_stays_small_and_generates_alike(form, kind, tmp_path):
+    folder, prompt, before = checkpoints.write(tmp_path, form, kind), sequences(2), bytes_in_use()
+    model, expected = load(folder, device_map="tpu"), unpacked(folder)
+    with torch.no_grad():
+        assert_same(model(prompt.to("tpu")).logits, expected(prompt).logits, rtol=1e-3, atol=1e-3)
+    assert bytes_in_use() - before < 1.15 * (folder / "model.safetensors").stat().st_size
+    replayed = mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay)
+    with torch.tpu.set_eager_mode("fused"), replayed as replay:
+        tokens = model.generate(prompt.to("tpu"), max_new_tokens=10)
+    assert replay.called
+    assert_same(tokens, expected.generate(prompt, max_new_tokens=10))
+
+
+@pytest.mark.parametrize(("form", "kind"), [CASES[1], CASES[2], CASES[4]])
+def test_it_is_served_and_saved_as_it_came(form, kind, tmp_path):
+    folder, prompt = checkpoints.write(tmp_path / "given", form, kind), sequences(1)
+    model = load(folder, device_map="auto")
+    assert model.device.type == "tpu"
+    config = GenerationConfig(max_new_tokens=5, do_sample=False, eos_token_id=-1)
+    (answer,) = model.generate_batch(prompt.tolist(), config).values()
+    expected = unpacked(folder).generate(prompt, max_new_tokens=5)
+    assert answer.generated_tokens == expected[0, -5:].tolist()
+    model.save_pretrained(tmp_path / "saved")
+    given, saved = (load_file(tmp_path / name / "model.safetensors") for name in ("given", "saved"))
+    assert given.keys() == saved.keys()
+    assert all(
+        torch.equal(x.view(torch.uint8), saved[n].view(torch.uint8)) for n, x in given.items()
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("form", ["fp8", "w4a16", "w4a16 with zeros", "w8a16 by row"])
+def test_unpacking_is_exact(form, dtype, tmp_path):
+    folder = checkpoints.write(tmp_path, form, "qwen3", dtype)
+    ours, theirs = (
+        x.model.layers[0].mlp.up_proj for x in (load(folder, device_map="tpu"), unpacked(folder))
+    )
+    assert torch.equal(ours(torch.eye(128, dtype=dtype, device="tpu")).cpu(), theirs.weight.T)
+
+
+@pytest.mark.parametrize(("form", "kind"), [CASES[1], CASES[2], CASES[4]])
+def test_gradients_pass_through(form, kind, tmp_path):
+    def gradient(model):
+        ids = sequences(2).to(model.device)
+        return torch.autograd.grad(model(ids, labels=ids).loss, model.model.embed_tokens.weight)
+
+    folder = checkpoints.write(tmp_path, form, kind)
+    ours, theirs = load(folder, device_map="tpu"), unpacked(folder)
+    assert_same(gradient(ours), gradient(theirs), rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+def test_it_compiles_and_says_where_it_runs(tmp_path):
+    model = load(checkpoints.write(tmp_path, "w4a16", "qwen3_moe"), device_map="tpu")
+    ids = sequences(2).to("tpu")
+    compiled = torch.compile(model, fullgraph=True)(ids, use_cache=False).logits
+    assert_same(compiled, model(ids).logits.cpu(), rtol=1e-4, atol=1e-4)
+    with pytest.raises(RuntimeError, match="run only on tpu"):
+        model.cpu()(ids.cpu())
+
+
+def test_lora_trains_on_packed_weights(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = load(checkpoints.write(tmp_path, "w4a16", "qwen3"), device_map="tpu")
+    model, ids = get_peft_model(model, LoraConfig()), sequences(2).to("tpu")
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 1e-2), []
+    for _ in range(4):
+        losses.append(model(ids, labels=ids).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.9 * losses[0]
+
+
+def test_qlora_trains_as_on_the_cpu_and_resumes(tmp_path):
+    from peft import LoraConfig, get_peft_model, prepare_model_for_kbit_training
+    from transformers import BitsAndBytesConfig
+
+    language_model(**checkpoints.WIDE, initializer_range=0.05).save_pretrained(tmp_path / "base")
+
+    def trainer(device):
+        config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        model = load(tmp_path / "base", device_map=device, quantization_config=config)
+        model = prepare_model_for_kbit_training(model)
+        torch.manual_seed(0)
+        saving = {"save_strategy": "steps", "save_steps": 2, "use_cpu": device == "cpu"}
+        return trainer_for(get_peft_model(model, LoraConfig()), tmp_path / device, **saving)
+
+    whole = losses_of(trainer("tpu"))
+    assert whole == pytest.approx(losses_of(trainer("cpu")), rel=1e-2)
+    resumed = losses_of(trainer("tpu"), resume_from_checkpoint=tmp_path / "tpu" / "checkpoint-2")
+    assert resumed == pytest.approx(whole, rel=1e-5)
+
+
+@pytest.mark.parametrize("method", ["Shira", "Frod"])
+def test_adapters_with_sparse_tensors(method):
+    import peft
+
+    config = getattr(peft, f"{method}Config")(
+        target_modules=["q_proj"], **{"r": 2} if method == "Shira" else {}
+    )
+    model, ids = peft.get_peft_model(language_model(), config), sequences(2)
+
+    def gradients(model, ids):
+        trained = [each for each in model.parameters() if each.requires_grad]
+        return torch.autograd.grad(model(ids, labels=ids).loss, trained)
+
+    expected = gradients(model, ids)
+    assert_same(gradients(model.to("tpu"), ids.to("tpu")), expected, rtol=1e-3, atol=1e-4)
