@@ -77,7 +77,7 @@ def test_an_expanded_index_moves_whole_rows(op):
     assert_same(call(*padded), call(*given))
 
 
-@pytest.mark.parametrize(("rows", "tile"), [(64, 128), (1200, 256), (8192, 512)])
+@pytest.mark.parametrize(("rows", "tile"), [(8, 16), (300, 128), (1200, 256), (8192, 512)])
 def test_megablox_takes_more_rows_from_larger_groups(rows, tile):
     from jax.experimental.pallas.ops.tpu import megablox
 

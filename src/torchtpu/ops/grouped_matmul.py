@@ -160,6 +160,7 @@ def _megablox(x: Array, transposed: Array, ends: Array, precision: Any, dtype: D
 
     widest = _TILE_BYTES // x.dtype.itemsize
     rows = max(n for n in _TILE_ROWS if n <= max(len(x) // len(ends), _TILE_ROWS[0]))
+    rows = min(rows, len(x) + -len(x) % (32 // x.dtype.itemsize))  # A few tokens need few rows.
     tiling = rows, min(x.shape[1], widest), min(transposed.shape[1], widest)
     padded = jnp.pad(x, ((0, -len(x) % rows), (0, 0)))
     with jax.default_matmul_precision(None if precision == lax.Precision.DEFAULT else "highest"):

@@ -167,3 +167,10 @@ agrees("training a transformer", 1e-3)(lambda device: _losses(training_step(devi
 def _compiled_training(device: str) -> Any:
     backend = "tpu" if device == "tpu" else "eager"
     return _losses(training_step(device, lambda model: torch.compile(model, backend=backend)))
+
+
+@agrees("adding into repeated rows")
+def _(device: str) -> Any:
+    """The Hub's kernel for experts reports that a TPU gets this shape wrong."""
+    rows = torch.randint(64, (512,)).to(device)
+    return normal(device, 64, 2816).index_add(0, rows, normal(device, 512, 2816))
