@@ -6,7 +6,9 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers.distributed import DistributedConfig
+from transformers.quantizers.auto import get_hf_quantizer
 
 from tests.helpers import assert_same
 from tests.libraries import checkpoints
@@ -100,6 +102,13 @@ def test_it_compiles_and_says_where_it_runs(tmp_path):
     assert_same(compiled, model(ids).logits.cpu(), rtol=1e-4, atol=1e-4)
     with pytest.raises(RuntimeError, match="run only on tpu"):
         model.cpu()(ids.cpu())
+
+
+def test_weights_that_will_be_sharded_are_unpacked(tmp_path):
+    config = AutoConfig.from_pretrained(checkpoints.write(tmp_path, "mxfp4", "gpt_oss"))
+    config.distributed_config = DistributedConfig(tp_size=2)
+    quantizer, *_ = get_hf_quantizer(config, None, {"": "tpu"}, True, {})
+    assert quantizer.quantization_config.dequantize
 
 
 def test_lora_trains_on_packed_weights(tmp_path):

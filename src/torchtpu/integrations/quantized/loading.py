@@ -24,6 +24,13 @@ def take_over(replacement: Any, suits: Callable[[Any], bool] = lambda _: True) -
         else:
             original(self, *args, **kwargs)
 
+    @around(replacement, "update_attn_implementation")  # The first step that sees the config.
+    def _(original: Any, self: Any, config: Any) -> Any:
+        if getattr(config, "distributed_config", None):  # Its plans name only unpacked weights.
+            self.__class__ = replacement.__base__
+            self.validate_environment(device_map=None)
+        return original(self, config)
+
 
 def _is_all_on_tpu(device_map: Any) -> bool:
     """A number means the accelerator, and a string is a way to fill it."""
