@@ -29,3 +29,11 @@ class Values(dict[Any, Any]):
         part = jax_internals.jaxpr_of([], inputs, outputs, equations)
         results = jax.core.eval_jaxpr(part, [], *map(self.__getitem__, inputs))
         self.update(zip(outputs, results, strict=True))
+
+
+def only_reshapes(equation: Equation) -> bool:
+    name = equation.primitive.name
+    if name == "reshape":
+        return equation.params["dimensions"] is None
+    moves_nothing = name in ("broadcast_in_dim", "squeeze")
+    return moves_nothing and equation.invars[0].aval.size == equation.outvars[0].aval.size

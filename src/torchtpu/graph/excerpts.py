@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from jax.extend.core import Literal
 
-from torchtpu.graph.evaluating import Equation
+from torchtpu.graph.evaluating import Equation, only_reshapes
 from torchtpu.native.protocol import Shape
 
 # What a view's start is computed with.
@@ -165,7 +165,7 @@ class Excerpts:
                 return given
             case "jit" if parameters["jaxpr"].jaxpr.outvars == parameters["jaxpr"].jaxpr.invars:
                 return given
-            case "broadcast_in_dim" | "reshape" | "squeeze" if _keeps_order(equation):
+            case "broadcast_in_dim" | "reshape" | "squeeze" if only_reshapes(equation):
                 return given.reshaped(result.shape)
             case "transpose":
                 return given.transposed(parameters["permutation"])
@@ -205,8 +205,3 @@ def _nbytes(array: Any) -> int:
 def _is_integer(atom: Any) -> bool:
     dtype = getattr(atom.aval, "dtype", None)
     return dtype in (np.int32, np.int64) and not atom.aval.shape
-
-
-def _keeps_order(equation: Equation) -> bool:
-    permutes = equation.primitive.name == "reshape" and equation.params["dimensions"]
-    return not permutes and equation.invars[0].aval.size == equation.outvars[0].aval.size

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from torchtpu.graph.evaluating import Equation
+from torchtpu.graph.evaluating import Equation, only_reshapes
 
 # None of these rounds or has an effect, so one result can stand for another of the same operands.
 _SHARED = {
@@ -69,7 +69,7 @@ class _Folder:
         earlier = None if isinstance(operand, Literal) else self._makers.get(operand)
         if earlier is None:
             return equation
-        if _is_reshape(equation) and _is_reshape(earlier):
+        if only_reshapes(equation) and only_reshapes(earlier):
             params = {"new_sizes": equation.outvars[0].aval.shape, "dimensions": None}
             params["sharding"] = None
             return equation.replace(primitive=lax.reshape_p, invars=earlier.invars, params=params)
@@ -80,16 +80,9 @@ class _Folder:
         return equation
 
 
-def _is_reshape(equation: Equation) -> bool:
-    if equation.primitive is lax.reshape_p:
-        return equation.params["dimensions"] is None
-    moves_nothing = equation.primitive in (lax.squeeze_p, lax.broadcast_in_dim_p)
-    return moves_nothing and equation.invars[0].aval.size == equation.outvars[0].aval.size
-
-
 def _changes_nothing(equation: Equation) -> bool:
     order = equation.params.get("permutation")
-    is_in_order = _is_reshape(equation) or (order is not None and [*order] == sorted(order))
+    is_in_order = only_reshapes(equation) or (order is not None and [*order] == sorted(order))
     if not is_in_order or isinstance(equation.invars[0], Literal):
         return False
     return bool(equation.invars[0].aval == equation.outvars[0].aval)

@@ -93,7 +93,7 @@ def _sizes(ends: Array) -> Array:
     return jnp.diff(ends, prepend=np.int32(0))
 
 
-def over_tiles(rows: int, ends: Array, visit: Callable[..., Any], state: Any) -> Any:
+def _over_tiles(rows: int, ends: Array, visit: Callable[..., Any], state: Any) -> Any:
     """Visit each run of rows within one group. An empty group costs nothing, whereas XLA's
     `ragged_dot` for the CPU multiplies every row by every matrix."""
     height = min(rows, int(np.clip(2 * rows // len(ends), _FEWEST_ROWS, _MOST_ROWS)))
@@ -108,25 +108,36 @@ def over_tiles(rows: int, ends: Array, visit: Callable[..., Any], state: Any) ->
     return lax.while_loop(lambda carried: carried[0] < ends[-1], step, (jnp.int32(0), state))[1]
 
 
+def by_groups(x: Array, ends: Array, columns: int, product: Callable[..., Array]) -> Array:
+    """`product` takes some rows and their group, and gives their results in the dtype of sums."""
+
+    def visit(result: Array, group: Array, top: Array, is_inside: Array) -> Array:
+        tile, old = (lax.dynamic_slice_in_dim(z, top, len(is_inside)) for z in (x, result))
+        new = jnp.where(is_inside, product(tile, group), old)
+        return lax.dynamic_update_slice_in_dim(result, new, top, 0)
+
+    zeros = jnp.zeros((len(x), columns), math_dtype(x.dtype))
+    products: Array = _over_tiles(len(x), ends, visit, zeros)
+    return products
+
+
 def _in_loop(
     x: Array, matrices: Array, ends: Array, axis: int, precision: Any, dtype: DType
 ) -> Array:
     is_narrow = x.dtype.itemsize < 4
     stored = np.dtype(f"uint{8 * x.dtype.itemsize}") if is_narrow else x.dtype
 
-    def visit(result: Array, group: Array, top: Array, is_inside: Array) -> Array:
-        tile, old = (lax.dynamic_slice_in_dim(z, top, len(is_inside)) for z in (x, result))
+    def product(tile: Array, group: Array) -> Array:
         # Or XLA's CPU client converts every narrow matrix before the loop.
         every, group = (
             lax.optimization_barrier((matrices, group)) if is_narrow else (matrices, group)
         )
         matrix = lax.dynamic_index_in_dim(lax.bitcast_convert_type(every, stored), group, 0, False)
         matrix = lax.bitcast_convert_type(matrix, matrices.dtype)
-        new = lax.dot_general(tile, matrix, (((1,), (axis,)), ((), ())), precision, result.dtype)
-        return lax.dynamic_update_slice_in_dim(result, jnp.where(is_inside, new, old), top, 0)
+        summed = (((1,), (axis,)), ((), ()))
+        return lax.dot_general(tile, matrix, summed, precision, math_dtype(x.dtype))
 
-    zeros = jnp.zeros((len(x), matrices.shape[2 - axis]), math_dtype(x.dtype))
-    return cast(over_tiles(len(x), ends, visit, zeros), dtype)
+    return cast(by_groups(x, ends, matrices.shape[2 - axis], product), dtype)
 
 
 def _summed_in_loop(x: Array, y: Array, ends: Array, precision: Any, dtype: DType) -> Array:
@@ -140,7 +151,7 @@ def _summed_in_loop(x: Array, y: Array, ends: Array, precision: Any, dtype: DTyp
         return lax.dynamic_update_index_in_dim(result, total, group, 0)
 
     zeros = jnp.zeros((len(ends), x.shape[1], y.shape[1]), math_dtype(x.dtype))
-    return cast(over_tiles(len(x), ends, visit, zeros), dtype)
+    return cast(_over_tiles(len(x), ends, visit, zeros), dtype)
 
 
 def _on_tpu(

@@ -10,6 +10,7 @@ offset4, offset8: an unsigned integer less its zero, times its scale. Zeros are 
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,7 +91,7 @@ def _as_floats(scales: Array) -> Array:
     return (cast(scales.view(np.uint8), np.int32) << 23).view(np.float32)
 
 
-def _product(x: Array, stack: _Stack, group: Array, is_gradient: bool, precision: Any) -> Array:
+def _product(stack: _Stack, is_gradient: bool, precision: Any, x: Array, group: Array) -> Array:
     outputs, inputs = stack.shape
     height = min(outputs, max(_MOST_UNPACKED // inputs // _LANES, 1) * _LANES)
     summed = (((1,), (int(not is_gradient),)), ((), ()))
@@ -115,22 +116,12 @@ def _multiply(x: Array, ends: Array | None, *rest: Any) -> Array:
     """Rows beyond the last group's end give zeros."""
     codes, *by_block, encoding, block, shape, is_gradient = rest
     scales, zeros = (z[None] if ends is None and z is not None else z for z in by_block)
-    stack, precision = (
-        _Stack(codes, scales, zeros, encoding, block, shape),
-        context.precision(x.dtype),
-    )
+    stack = _Stack(codes, scales, zeros, encoding, block, shape)
+    product = functools.partial(_product, stack, is_gradient, context.precision(x.dtype))
     if ends is None:
-        return _product(x, stack, jnp.int32(0), is_gradient, precision)
-
-    def visit(result: Array, group: Array, top: Array, is_inside: Array) -> Array:
-        tile, old = (lax.dynamic_slice_in_dim(z, top, len(is_inside)) for z in (x, result))
-        new = _product(tile, stack, group, is_gradient, precision)
-        return lax.dynamic_update_slice_in_dim(result, jnp.where(is_inside, new, old), top, 0)
-
+        return product(x, jnp.int32(0))
     ends = grouped_matmul.checked(ends, context.dims_of(context.argument(0))[0])
-    result = jnp.zeros((len(x), shape[is_gradient]), math_dtype(x.dtype))
-    products: Array = grouped_matmul.over_tiles(len(x), ends, visit, result)
-    return products
+    return grouped_matmul.by_groups(x, ends, shape[is_gradient], product)
 
 
 @padding_rule(packed_matmul())
