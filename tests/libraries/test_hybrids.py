@@ -6,6 +6,7 @@ from unittest import mock
 import kernels
 import pytest
 import torch
+from torch.autograd import forward_ad
 from transformers.integrations import moe
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
@@ -34,6 +35,17 @@ def test_the_delta_rule_matches_the_cpu(length):
     torch.tpu.mark_dynamic(moved[0], 1)
     assert_same(both_passes(*moved), both_passes(*(x.clone() for x in given)), rtol=1e-3, atol=1e-4)
     assert not refusals_among(launches_of(lambda: both_passes(*moved), computes=False))
+
+
+def test_a_forward_mode_gradient_of_the_delta_rule():
+    def tangent(x, rate):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, torch.ones_like(x))
+            rule = modeling_qwen3_5.torch_chunk_gated_delta_rule
+            return forward_ad.unpack_dual(rule(dual, x, x, g=-rate, beta=rate)[0]).tangent
+
+    given = torch.randn(1, 5, 2, 4) / 2, torch.rand(1, 5, 2)
+    assert_same(tangent(*to("tpu", given)), tangent(*given), rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("compiles", [False, True])

@@ -1,6 +1,6 @@
 """Replaces an op that PyTorch composes of others, above autograd, for the calls that suit us."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,14 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 _library = torch.library.Library("aten", "IMPL")
+
+
+def are_plain_on_tpu(tensors: Iterable[Any]) -> bool:
+    """Our own ops have no rules for subclasses, for `torch.func` or for forward-mode gradients."""
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return False
+    kinds = torch.Tensor, torch.nn.Parameter
+    return all(type(x) in kinds and x.device.type == "tpu" for x in tensors)
 
 
 def override(op: OpOverload, function: Callable[..., Any]) -> None:

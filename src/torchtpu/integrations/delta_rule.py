@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from torchtpu.device.overriding import are_plain_on_tpu
 from torchtpu.integrations.patching import around
 from torchtpu.pallas import Padding, custom_jax_kernel
 
@@ -56,9 +57,8 @@ def loop_on_the_device(modeling: Any) -> None:
     def _(original: Any, *args: Any, **options: Any) -> Any:
         tensors = [*args, options.get("g"), options.get("beta")]
         is_packed = any(options.get(name) is not None for name in ("cu_seqlens", "seq_idx"))
-        is_traced = torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active()
-        is_plain = all(type(x) is torch.Tensor and x.device.type == "tpu" for x in tensors)
-        if is_packed or is_traced or not is_plain or len(args) != 3 or not args[0].numel():
+        is_plain = are_plain_on_tpu(tensors) and not torch.compiler.is_exporting()
+        if is_packed or not is_plain or len(args) != 3 or not args[0].numel():
             return original(*args, **options)
         (_, key, value), state = args, options.get("initial_state")
         if state is None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from torchtpu.device.overriding import are_plain_on_tpu
 from torchtpu.integrations.patching import everywhere
 from torchtpu.native.own_ops import scores_of_rows
 
@@ -45,11 +45,7 @@ def _suits(x: Any, matrix: Any, target: Any, **settings: Any) -> bool:
     """PyTorch reports a bad call, and takes one whose target is as large as the logits."""
     by_class = [settings.get(name) for name in ("linear_bias", "weight")]
     floats = [x, matrix, *(each for each in by_class if each is not None)]
-    is_transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    kinds = torch.Tensor, torch.nn.Parameter
-    if is_transformed or not all(
-        type(t) in kinds and t.device.type == "tpu" for t in (*floats, target)
-    ):
+    if not are_plain_on_tpu([*floats, target]):
         return False
     return (
         (x.dim(), matrix.dim(), target.dtype) == (2, 2, torch.int64)
