@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from torchtpu.preflight import cuda_only
+
 
 def test_each_name_exists_or_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
@@ -83,3 +85,9 @@ def test_a_graph_in_cudas_spelling():
 def test_nested_memory_figures():
     nested = torch.tpu.memory_stats_as_nested_dict()
     assert nested["allocated_bytes"]["all"]["current"] == torch.tpu.memory_allocated()
+
+
+def test_check_names_a_leftover_autocast(tmp_path):
+    (script := tmp_path / "train.py").write_text("import torch\ntorch.cuda.amp.autocast()")
+    (found,) = cuda_only.findings_in(str(script))
+    assert found.line == 2 and "would train in float32" in found.remedy
