@@ -4,17 +4,19 @@ import functools
 import re
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from jax.experimental import pallas as pl
 
 from sweeps.tpu import launches_of, refusals_among, text_of
 from tests.helpers import assert_matches_cpu, assert_same, to
-from torchtpu.distributed import programs
+from torchtpu.distributed import exchanges, programs
 from torchtpu.distributed.payloads import Payload
 from torchtpu.graph.executable import Executable
-from torchtpu.runtime import lowered
+from torchtpu.runtime import lowered, partitions
 from torchtpu.runtime.chips import CHIPS
 
 
@@ -99,6 +101,21 @@ def test_flat_buffers_travel_flat(kind, option, sizes):
     text = lowered.lower(CHIPS["v6e"], *programs.guarded(payload, 4))[0].as_text()
     assert re.search(rf"\(tensor<{sizes[0]}x\w+>\) -> tensor<{sizes[1]}x\w+>", text)
     assert "1x4096" not in text
+
+
+def test_a_kernel_and_a_collective_lower_as_partitions():
+    def body(given, result):
+        result[...] = given[...] * 2
+
+    def step(x):
+        with jax.enable_x64(False):
+            doubled = pl.pallas_call(body, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+        return [exchanges.maximum(doubled, exchanges.one_group(4))]
+
+    program, _ = lowered.lower(CHIPS["v6e"], step, [jax.ShapeDtypeStruct((8, 128), np.float32)])
+    text = str(partitions.over(4, program, "tpu"))
+    assert "tpu_custom_call" in text and "stablehlo.all_reduce" in text
+    assert "num_partitions = 4" in text and "num_replicas = 1" in text
 
 
 def test_a_histogram_of_integers_uses_no_floats():
