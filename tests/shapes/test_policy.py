@@ -102,16 +102,22 @@ def test_a_mark_leaves_other_tensors_of_that_size_alone():
 
 
 def test_a_size_that_changes_along_with_a_mark_takes_its_bound():
-    def step(length):
-        x = torch.tpu.mark_dynamic(torch.ones(2, length, 24).to("tpu"), 1, max=300)
-        ramp = torch.arange(length, device="tpu")[:, None] * torch.arange(24, device="tpu")
-        loss = (x.requires_grad_() * ramp)[:, 1:].sum()
-        loss.backward()
-        assert loss.item() == 2 * sum(range(length)) * sum(range(24))
-        assert bounds(x.grad) in ([0, 300, 0], [])
+    code = """
+        import torch, torchtpu
+        from tests.helpers import bounds, compiles_of
 
-    torch.arange(30, device="tpu")  # The host works this out, but must not once 30 is marked.
-    assert [compiles_of(step, length) for length in (24, 30, 100, 11, 170)][2:] == [0, 0, 0]
+        def step(length):
+            x = torch.tpu.mark_dynamic(torch.ones(2, length, 24).to("tpu"), 1, max=300)
+            ramp = torch.arange(length, device="tpu")[:, None] * torch.arange(24, device="tpu")
+            loss = (x.requires_grad_() * ramp)[:, 1:].sum()
+            loss.backward()
+            assert loss.item() == 2 * sum(range(length)) * sum(range(24))
+            assert bounds(x.grad) in ([0, 300, 0], [])
+
+        torch.arange(30, device="tpu")  # The host works this out, but not once 30 is marked.
+        print([compiles_of(step, length) for length in (24, 30, 100, 11, 170)])
+    """
+    assert json.loads(run_python(code))[2:] == [0, 0, 0]
 
 
 def test_a_symbols_bound_leaves_a_fixed_size_of_the_same_value_alone():
