@@ -1,20 +1,26 @@
-"""python -m benchmarks.experts: a mixture-of-experts layer at batch 64, done three ways."""
+"""python -m benchmarks.experts: a layer of experts done three ways, and its work on a TPU."""
 
+import importlib
+import itertools
 import statistics
 from pathlib import Path
+from unittest import mock
 
+import numpy as np
 import torch
+from jax.experimental.pallas.ops.tpu import megablox
 from transformers import Gemma4TextConfig, Qwen3MoeConfig
 from transformers.models.gemma4.modeling_gemma4 import Gemma4TextExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import torchtpu  # noqa: F401
 from benchmarks import figures, measure
+from sweeps.tpu import launches_of, text_of
 from torchtpu.preflight.dry_run import DryRun
 from torchtpu.runtime import offline, tpu_host
 from torchtpu.runtime.chips import CHIPS
 
-BATCH, EXPERTS, CHOSEN = 64, 128, 8
+BATCH, EXPERTS, CHOSEN, CHIP_COUNT = 64, 128, 8, 8
 # The module, its configuration, the model's width and each expert's.
 MODELS = {
     "Qwen3-30B-A3B": (Qwen3MoeExperts, Qwen3MoeConfig, 2048, 768),
@@ -53,6 +59,59 @@ def compiled_for_v6e(model, implementation):
     return program.cost_analysis()["bytes accessed"], program.memory_analysis().temp_size_in_bytes
 
 
+def kernel_calls(model, batch):
+    """The shapes and tiles of each product in one chip's share of the layer, lowered for a v6e."""
+    module, configuration, width, expert_width = MODELS[model]
+    sizes = {"hidden_size": width, "moe_intermediate_size": expert_width}
+    config = configuration(num_experts=EXPERTS // CHIP_COUNT, **sizes)
+    config._experts_implementation = "auto"
+    with torch.device("meta"):
+        layer = module(config).bfloat16()
+    layer.to_empty(device="tpu")._is_expert_parallel = True
+    x, shares = (torch.empty(batch, n, dtype=torch.bfloat16, device="tpu") for n in (width, CHOSEN))
+    chosen, results = torch.empty(batch, CHOSEN, dtype=torch.int64, device="tpu"), []
+    with mock.patch.object(megablox, "gmm", wraps=megablox.gmm) as kernel:
+        for each in launches_of(lambda: results.append(layer(x, chosen, shares)), computes=False):
+            text_of(each)
+    calls = {(len(c.args[0]), c.args[1].shape[1:], c.args[4]) for c in kernel.call_args_list}
+    assert len(calls) == 2, calls
+    return calls
+
+
+def work_of(calls, counts):
+    """Bytes and FLOPs of the kernel's grid, each with the least that these tokens need."""
+    plan = importlib.import_module(f"{megablox.__name__}.gmm").make_group_metadata
+    options = {"start_group": np.int32(0), "num_nonzero_groups": len(counts)}
+    options |= {"group_sizes": counts, "visit_empty_groups": False}
+    work = np.zeros(4)
+    for rows, (outputs, inputs), (height, depth, width) in calls:
+        (_, groups, tiles), visits = plan(m=rows, tm=height, **options)
+        visited = [*zip(groups.tolist(), tiles.tolist(), strict=True)][:visits]
+        grid = [*itertools.product(range(0, outputs, width), visited, range(0, inputs, depth))]
+        blocks = [
+            (height * depth, [(tile, k) for _, (_, tile), k in grid]),
+            (depth * width, [(group, k, n) for n, (group, _), k in grid]),
+            (height * width, [(tile, n) for n, (_, tile), _ in grid]),
+        ]
+        # Pallas moves a block only if the step before had another.
+        moved = sum(size * len([*itertools.groupby(each)]) for size, each in blocks)
+        needed = np.count_nonzero(counts) * outputs * inputs + counts.sum() * (inputs + outputs)
+        products = len(grid) * height * depth * width, int(counts.sum()) * outputs * inputs
+        work += 2 * np.array([moved, needed, *products])
+    return work
+
+
+def lowered_rows():
+    for model in MODELS:
+        for batch in (1, BATCH):
+            torch.manual_seed(0)
+            chosen = torch.randn(batch, EXPERTS).topk(CHOSEN).indices
+            counts = chosen.flatten().bincount(minlength=EXPERTS).int().view(CHIP_COUNT, -1).numpy()
+            calls = kernel_calls(model, batch)
+            busiest = max((work_of(calls, each) for each in counts), key=lambda work: work[0])
+            yield [f"{model}, batch {batch}", *(f"{x / 1e6:,.0f}" for x in busiest)]
+
+
 def milliseconds(model):
     def step_of(implementation):
         layer, *inputs = (part.to("tpu") for part in build(model, implementation, _REDUCTION))
@@ -78,6 +137,10 @@ def print_estimates():
 
 @torch.no_grad()
 def main():
+    page = Path(__file__).parent.parent / "docs" / "kernels.md"
+    header = ["", "MB moved", "Least MB", "MFLOP", "Least MFLOP"]
+    lowered = figures.table(header, [*lowered_rows()])
+    figures.fill(page, f"At commit {figures.commit()}, lowered.\n\n{lowered}", "lowered")
     torch.tpu.set_eager_mode("fused")
     if tpu_host.has_libtpu():
         print_estimates()
@@ -87,7 +150,7 @@ def main():
         times.append([model, *map(figures.with_spread, zip(*repeats, strict=True))])
     table = figures.table(["Milliseconds", "`grouped_mm`", "`batched_mm`", "`eager`"], times)
     figures.fill(
-        Path(__file__).parent.parent / "docs" / "kernels.md",
+        page,
         f"Measured at commit {figures.commit()} on {figures.describe_machine()}.\n\n{table}",
     )
 

@@ -37,11 +37,16 @@ def interpreted(function, *tensors):
 
 
 @pytest.mark.parametrize(
-    ("width", "ends"),
-    [(128, [0, 3, 3, 136, 139]), (600, [0, 3, 3, 136, 139]), (128, [0] * 4 + [1])],
+    ("width", "outputs", "ends"),
+    [
+        (128, 128, [0, 3, 3, 136, 139]),
+        (600, 600, [0, 3, 3, 136, 139]),
+        (2100, 130, [0, 3, 3, 136, 139]),
+        (128, 128, [0] * 4 + [1]),
+    ],
 )
-def test_megablox(width, ends):
-    x, matrices = torch.randn(141, width), torch.randn(5, width, width)
+def test_megablox(width, outputs, ends):
+    x, matrices = torch.randn(141, width), torch.randn(5, outputs, width)
     ends = torch.tensor(ends, dtype=torch.int32)
     options = {"precision": jax.lax.Precision.HIGHEST, "dtype": "float32"}
     kernel = functools.partial(grouped_matmul._on_tpu, axis=1, **options)

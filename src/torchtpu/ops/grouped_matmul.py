@@ -22,7 +22,7 @@ from torchtpu.ops.matmul import matmul
 
 _FEWEST_ROWS, _MOST_ROWS = 8, 256
 # A tile of the matrix is read once for each tile of rows, but a group's last one is partly wasted.
-_TILE_ROWS, _TILE_BYTES = (128, 256, 512), 2048
+_TILE_ROWS, _TILE_BYTES, _LANES = (128, 256, 512), 2048, 128
 _OVER_ROWS = (((0,), (0,)), ((), ()))
 
 
@@ -166,14 +166,28 @@ def _on_tpu(
     return jnp.where(lax.iota(np.int32, len(x))[:, None] < ends[-1], cast(product, dtype), 0)
 
 
+def _tiling(
+    rows: int, inputs: int, outputs: int, groups: int, itemsize: int
+) -> tuple[int, int, int]:
+    def even(size: int, most: int) -> int:
+        """Tiles are multiplied whole, so the last should be nearly full."""
+        count = -(-size // most)
+        return size if count == 1 else -(-size // (count * _LANES)) * _LANES
+
+    widest = _TILE_BYTES // itemsize
+    height = max(n for n in _TILE_ROWS if n <= max(rows // groups, _TILE_ROWS[0]))
+    height = min(height, rows + -rows % (32 // itemsize))  # A few tokens need few rows.
+    # Whole rows stay on the chip from one group to the next, and small groups share a tile.
+    is_whole = height <= _TILE_ROWS[0] and inputs * _LANES <= widest**2
+    depth = inputs if is_whole else even(inputs, widest)
+    return height, depth, even(outputs, min(widest, widest**2 // depth // _LANES * _LANES))
+
+
 def _megablox(x: Array, transposed: Array, ends: Array, precision: Any, dtype: DType) -> Array:
     from jax.experimental.pallas.ops.tpu import megablox  # A slow import.
 
-    widest = _TILE_BYTES // x.dtype.itemsize
-    rows = max(n for n in _TILE_ROWS if n <= max(len(x) // len(ends), _TILE_ROWS[0]))
-    rows = min(rows, len(x) + -len(x) % (32 // x.dtype.itemsize))  # A few tokens need few rows.
-    tiling = rows, min(x.shape[1], widest), min(transposed.shape[1], widest)
-    padded = jnp.pad(x, ((0, -len(x) % rows), (0, 0)))
+    tiling = _tiling(len(x), x.shape[1], transposed.shape[1], len(ends), x.dtype.itemsize)
+    padded = jnp.pad(x, ((0, -len(x) % tiling[0]), (0, 0)))
     with jax.default_matmul_precision(None if precision == lax.Precision.DEFAULT else "highest"):
         product = megablox.gmm(padded, transposed, _sizes(ends), dtype, tiling, None, None, True)
     return product[: len(x)]
