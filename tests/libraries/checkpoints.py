@@ -20,6 +20,10 @@ def _fp8(name, weight):
     return {name: codes, f"{name}_scale_inv": scales[:, 0, :, 0].contiguous()}
 
 
+def _static_fp8(name, weight):
+    return _fp8(name, weight) | {name.replace(".weight", ".activation_scale"): torch.tensor(0.1)}
+
+
 def _mxfp4(name, weight):
     count, inputs, outputs = weight.shape
     blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
@@ -51,8 +55,10 @@ def _integers(bits, width, is_symmetric):
     }
 
 
+_FP8 = {"quant_method": "fp8", "weight_block_size": [32, 32]}
 FORMATS = {
-    "fp8": (_fp8, {"quant_method": "fp8", "weight_block_size": [32, 32]}),
+    "fp8": (_fp8, _FP8),
+    "fp8 with static scales": (_static_fp8, _FP8 | {"activation_scheme": "static"}),
     "mxfp4": (_mxfp4, {"quant_method": "mxfp4"}),
     "w4a16": _integers(4, 32, True),
     "w4a16 with zeros": _integers(4, 32, False),

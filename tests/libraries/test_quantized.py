@@ -5,7 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from compressed_tensors.compressors import PackedQuantizationCompressor
+from compressed_tensors.quantization import QuantizationScheme
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.distributed import DistributedConfig
 from transformers.quantizers.auto import get_hf_quantizer
@@ -25,6 +27,7 @@ CASES = [
     ("w4a16", "qwen3_moe"),
     ("w4a16 with zeros", "qwen3"),
     ("w8a16 by row", "qwen3_moe"),
+    ("fp8 with static scales", "qwen3"),
 ]
 load = AutoModelForCausalLM.from_pretrained
 
@@ -102,6 +105,40 @@ def test_it_compiles_and_says_where_it_runs(tmp_path):
     assert_same(compiled, model(ids).logits.cpu(), rtol=1e-4, atol=1e-4)
     with pytest.raises(RuntimeError, match="run only on tpu"):
         model.cpu()(ids.cpu())
+
+
+@torch.no_grad()
+def test_experts_with_zero_points(tmp_path):
+    """Transformers cannot load these on the CPU, so the format's library unpacks the file."""
+    folder, ids = checkpoints.write(tmp_path, "w4a16 with zeros", "qwen3_moe"), sequences(2)
+    logits = load(folder, device_map="tpu")(ids.to("tpu")).logits.cpu()
+    config, tensors = AutoConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
+    scheme = QuantizationScheme(**vars(config).pop("quantization_config")["config_groups"]["all"])
+    for layer in [name.removesuffix("weight_packed") for name in tensors if "_packed" in name]:
+        names = [f"weight_{part}" for part in ("packed", "scale", "shape", "zero_point")]
+        parts = {name: tensors.pop(layer + name) for name in names}
+        tensors[f"{layer}weight"] = PackedQuantizationCompressor.decompress(parts, scheme)["weight"]
+    config.save_pretrained(plain := tmp_path / "plain")
+    save_file(tensors, plain / "model.safetensors", {"format": "pt"})
+    assert_same(logits.to("tpu"), load(plain, device_map="cpu")(ids).logits, rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("experts", ["batched_mm", "eager"])
+def test_the_other_forms_of_fp8_experts(experts, tmp_path):
+    folder, ids = checkpoints.write(tmp_path, "fp8", "qwen3_moe"), sequences(2)
+    model = load(folder, device_map="tpu", experts_implementation=experts)
+    assert_same(model(ids.to("tpu")).logits, unpacked(folder)(ids).logits, rtol=1e-3, atol=1e-3)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("form", "kind"), [CASES[1], CASES[2], CASES[4]])
+def test_a_model_that_does_not_fit_is_offloaded(form, kind, tmp_path):
+    folder, ids = checkpoints.write(tmp_path, form, kind), sequences(2)
+    room = {0: (folder / "model.safetensors").stat().st_size * 9 // 10, "cpu": "1GB"}
+    model = load(folder, device_map="auto", max_memory=room)
+    assert "cpu" in model.hf_device_map.values()
+    assert_same(model(ids.to("tpu")).logits, unpacked(folder)(ids).logits, rtol=1e-3, atol=1e-3)
 
 
 def test_weights_that_will_be_sharded_are_unpacked(tmp_path):
