@@ -3,7 +3,7 @@ NEWER_PYTHON ?= python3.12
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install wheel demo test test-slow test-compiled test-emulated test-newest lint fuzz fuzz-capture sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-common-tests sweep-titan bench bench-distributed bench-experts bench-kernels bench-operations bench-pod bench-serve bench-shapes bench-start
+.PHONY: install wheel demo test test-slow test-compiled test-emulated test-versions lint fuzz fuzz-capture sweep sweep-tpu sweep-padded sweep-values sweep-models sweep-common-tests sweep-titan bench bench-distributed bench-experts bench-hybrids bench-kernels bench-operations bench-pod bench-serve bench-shapes bench-start
 
 install: $(INSTALLED)
 	@$(BIN)/torchtpu build >/dev/null
@@ -40,7 +40,7 @@ test-emulated: demo
 	$(BIN)/pytest --numprocesses 2 tests/ops/test_sweep.py -k operators
 
 # Even above our ceilings.
-test-newest:
+test-versions:
 	$(NEWER_PYTHON) -m venv build/newest
 	build/newest/bin/pip install timm --editable ".[dev,helion,tokamax]"
 	build/newest/bin/pip install --upgrade torch torchvision jax
@@ -101,6 +101,9 @@ bench-distributed: install
 
 bench-experts: install
 	$(BIN)/python -m benchmarks.experts
+
+bench-hybrids: install
+	$(BIN)/python -m benchmarks.hybrids
 
 bench-kernels: install
 	$(BIN)/python -m benchmarks.kernels

@@ -18,6 +18,8 @@ from torchao import quantization
 from transformers import AutoModelForCausalLM
 from transformers.generation.continuous_batching import continuous_api
 from transformers.generation.utils import StopCheck
+from transformers.models.mamba.modeling_mamba import mamba_selective_scan
+from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 from transformers.utils import import_utils
 
@@ -33,6 +35,24 @@ def raises(function, words):
     except Exception as error:
         return words in str(error)
     return False
+
+
+def recurrences_take_many_ops():
+    def ops_of(recurrence, *given):
+        torch.tpu.reset_stats()
+        recurrence(*given)
+        return torch.tpu.stats().ops
+
+    tokens = torch.ones(1, 640, 1, 1, device="tpu")
+    scalars, row = tokens[..., 0], tokens[:, :20, 0].mT
+    return (
+        min(
+            ops_of(torch_chunk_gated_delta_rule, tokens, tokens, tokens, -scalars, scalars),
+            ops_of(mamba2_chunk_scan, tokens, scalars, -tokens[0, 0, 0], tokens, tokens, 64),
+            ops_of(mamba_selective_scan, row, row, -tokens[0, 0], row, row),
+        )
+        > 20
+    )
 
 
 def quantization_faults(folder):
@@ -68,10 +88,7 @@ def faults(folder):
     with mock.patch.dict(os.environ, KAGGLE_URL="", PJRT_DEVICE="TPU"):
         yield "launch_from_notebooks", raises(lambda: notebook_launcher(print), "torch_xla")
     yield from quantization_faults(folder)
-    tokens = torch.ones(1, 640, 1, 1, device="tpu")
-    torch.tpu.reset_stats()
-    torch_chunk_gated_delta_rule(*[tokens] * 3, g=-tokens[..., 0], beta=tokens[..., 0])
-    yield "loop_on_the_device", torch.tpu.stats().ops > 50
+    yield "loop_on_the_device", recurrences_take_many_ops()
 
     core().begin_capture(False)
     yield "notice_captures", not import_utils.is_cuda_stream_capturing()

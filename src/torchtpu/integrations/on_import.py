@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import importlib.abc
 import importlib.util
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -35,6 +36,7 @@ _PYTORCH = {
     "torch.storage": "storage",
     "torch.utils.dlpack": "dlpack",
 }
+_EACH_MODEL = r"transformers\.models\.\w+\.modeling_\w+"
 # For each of another library's modules, a file here and the functions that are given the module.
 _LIBRARIES: dict[str, tuple[str, ...]] = {
     "accelerate.commands.launch": ("accelerate", "launch_several_ranks"),
@@ -63,10 +65,7 @@ _LIBRARIES: dict[str, tuple[str, ...]] = {
         "round_static_caches",
     ),
     "transformers.modeling_layers": ("transformers_caches", "look_up_before_compiled_layers"),
-    **{
-        f"transformers.models.{name}.modeling_{name}": ("delta_rule", "loop_on_the_device")
-        for name in ("olmo_hybrid", "qwen3_5", "qwen3_5_moe", "qwen3_next")
-    },
+    _EACH_MODEL: ("recurrent.bridges", "loop_on_the_device"),
     "transformers.quantizers.quantizer_compressed_tensors": (
         "quantized.compressed_tensors",
         "keep_integers_packed",
@@ -83,11 +82,15 @@ _JAX_MODULE_THAT_DRAWS = "jax._src.clusters.k8s_cluster"
 
 def install() -> None:
     watched = {*_PYTORCH, *(_LIBRARIES if environment.bridges_libraries() else ())}
-    for name in sorted(watched & sys.modules.keys()):
+    for name in sorted(name for name in [*sys.modules] if _key(name) in watched):
         _bridge(name)
     contexts: dict[str, Callable[[str], Any]] = dict.fromkeys(watched, _bridged)
     contexts[_JAX_MODULE_THAT_DRAWS] = _numpy_generator_kept
     sys.meta_path.insert(0, _ImportWatcher(contexts))
+
+
+def _key(name: str) -> str:
+    return _EACH_MODEL if re.fullmatch(_EACH_MODEL, name) else name
 
 
 @contextlib.contextmanager
@@ -107,7 +110,7 @@ def _bridge(name: str) -> None:
     if name in _PYTORCH:
         importlib.import_module(f"{__package__}.{_PYTORCH[name]}")
         return
-    file, *functions = _LIBRARIES[name]
+    file, *functions = _LIBRARIES[_key(name)]
     for function in functions:
         try:
             getattr(importlib.import_module(f"{__package__}.{file}"), function)(sys.modules[name])
@@ -122,7 +125,7 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
         self._watched, self._searching = watched, set[str]()
 
     def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        if name not in self._watched or name in self._searching:
+        if _key(name) not in self._watched or name in self._searching:
             return None
         self._searching.add(name)
         try:
@@ -134,7 +137,7 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
         execute = spec.loader.exec_module
 
         def execute_watched(module: ModuleType) -> None:
-            with self._watched[name](name):
+            with self._watched[_key(name)](name):
                 execute(module)
 
         spec.loader.exec_module = execute_watched  # type: ignore[method-assign]

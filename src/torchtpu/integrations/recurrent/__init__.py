@@ -1,0 +1,1 @@
+"""The recurrences of hybrid models, each as one loop on the device."""
