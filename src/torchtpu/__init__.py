@@ -16,7 +16,7 @@ from torchtpu.compile import export
 from torchtpu.pallas import from_jax, to_jax
 from torchtpu.preflight import estimate
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["__version__", "estimate", "export", "from_jax", "pallas", "to_jax"]
 
 if _torchtpu_early.registers_on_import:
