@@ -1,6 +1,7 @@
 """Watches a script use the device, and turns what it sees into findings."""
 
 import collections
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -66,6 +67,7 @@ class Watcher:
         self._events: dict[tuple[str, Location, str], list[tuple[int, Event]]] = {}
         self._reads: collections.Counter[Location] = collections.Counter()
         self._last_upload = self._unknown
+        self._uploads = weakref.WeakValueDictionary[int, Any]()
         self._has_launched_since_read = False
         self._is_call_counted = True
 
@@ -102,13 +104,15 @@ class Watcher:
     def _upload(self, *description: Any) -> Any:
         most = self._ledger.most_buffer_bytes
         buffer = self._ledger.note_upload(self._plain_upload(*description))
+        self._uploads[id(buffer)] = buffer
         if self._ledger.most_buffer_bytes > most:
             self._last_upload = self._here()
         return buffer
 
     def _download(self, buffer: Any) -> Any:
-        # Saving a checkpoint reads many tensors at one line, but waits only once.
-        if self._has_launched_since_read:
+        # Saving a checkpoint reads many tensors at one line, but waits only once. An upload that
+        # is read back, as for padding it, waits for no program.
+        if self._has_launched_since_read and id(buffer) not in self._uploads:
             self._has_launched_since_read = False
             self._reads[self._here()] += 1
             self._counter.note_read(self._here())
