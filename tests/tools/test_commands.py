@@ -134,7 +134,7 @@ def test_without_libtpu_a_report_says_what_it_could_not_see(check):
     source = """
         import torch, torchtpu.pallas as tp
         square = tp.custom_jax_kernel(lambda x: x @ x)
-        square(torch.eye(256).long().to("tpu"))
+        square(torch.eye(256).to("tpu").long())
     """
     report, _ = check(source, TPU_LIBRARY_PATH="/no/libtpu.so")
     assert [(f.kind, f.line) for f in report.findings] == [("refused", 4)]
