@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.autograd import DeviceType
 from torch.nn.attention.varlen import varlen_attn
 
 from torchtpu import device as tpu
@@ -142,6 +143,6 @@ def _profile() -> str:
     (x @ x).cpu()
     with torch.profiler.profile(activities=[kinds.CPU, kinds.PrivateUse1]) as profile:
         (x @ x).cpu()
-    own = [each for each in profile.events() or () if each.device_type.name == "PrivateUse1"]
+    own = [each for each in profile.events() or () if each.device_type != DeviceType.CPU]
     assert own, "it has no event of the device's"
     return f"{len(own)} events"
