@@ -90,7 +90,9 @@ def interpretable(monkeypatch):
     wait = kernel.MultiPageAsyncCopyDescriptor.wait
     monkeypatch.setattr(kernel.MultiPageAsyncCopyDescriptor, "wait", lambda x: Loaded(wait(x)[...]))
     # It takes a masked store to a block that is not square for one that is out of bounds.
-    monkeypatch.setattr(pltpu, "store", lambda ref, x, mask: ref.set(jnp.where(mask, x, ref[...])))
+    monkeypatch.setattr(
+        kernel.pltpu, "store", lambda ref, x, mask: ref.set(jnp.where(mask, x, ref[...]))
+    )
     # Our primitive drops the interpreter's effects, and 64-bit types are off here anyway.
     monkeypatch.setattr(ragged, "without_64_bits", lambda function, call: function(call))
 
