@@ -1,5 +1,7 @@
 """How a process ends: with its unread errors told, and whatever its other threads are doing."""
 
+import sys
+
 import pytest
 
 from tests.helpers import finish, start_python
@@ -24,6 +26,10 @@ def test_an_error_that_nothing_has_read_fails_the_script(mode, ending, status):
     assert "index out of range" in errors
 
 
+@pytest.mark.skipif(
+    (3, 12) <= sys.version_info < (3, 12, 3),
+    reason="this Python starts no thread once the main one has ended",
+)
 def test_threads_may_outlive_the_main_one():
     code = """
 model = torch.nn.Linear(4, 4)

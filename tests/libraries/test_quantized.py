@@ -108,6 +108,15 @@ def test_it_compiles_and_says_where_it_runs(tmp_path):
 
 
 @torch.no_grad()
+def test_an_fp8_step_does_not_look_for_a_gpu(tmp_path):
+    model = load(checkpoints.write(tmp_path, "fp8", "qwen3_moe"), device_map="tpu")
+    with mock.patch("transformers.integrations.finegrained_fp8.is_deepgemm_loadable") as search:
+        search.return_value = False
+        model(sequences(1).to("tpu"))
+    search.assert_not_called()
+
+
+@torch.no_grad()
 def test_experts_with_zero_points(tmp_path):
     """Transformers cannot load these on the CPU, so the format's library unpacks the file."""
     folder, ids = checkpoints.write(tmp_path, "w4a16 with zeros", "qwen3_moe"), sequences(2)

@@ -58,9 +58,9 @@ def test_groups_with_padded_rows(make):
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn])
 def test_a_product_holds_no_second_matrix(dtype):
     is_fp8 = dtype != torch.uint8
-    codes = torch.zeros(8192, 4096 if is_fp8 else 2048, dtype=torch.uint8, device="tpu").view(dtype)
+    codes = torch.zeros(8192, 4096 if is_fp8 else 2048, dtype=dtype).to("tpu")
     form = "plain" if is_fp8 else "e2m1", (1, 32), 4096, torch.bfloat16
-    matrix = Packed(codes.clone(), torch.ones(8192, 128, device="tpu"), None, *form)
+    matrix = Packed(codes, torch.ones(8192, 128, device="tpu"), None, *form)
     x = torch.ones(1, 4096, dtype=torch.bfloat16, device="tpu")
     (*_, launched) = launches_of(lambda: matrix.linear(x), computes=False)
     program, options, _ = compiler.lower(*launched.function, client.device())

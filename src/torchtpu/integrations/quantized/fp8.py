@@ -18,6 +18,8 @@ def keep_fp8_packed(module: Any) -> None:
             for each in model.modules():
                 if hasattr(each, "num_experts") and hasattr(each, "activation_scheme"):
                     each.activation_scheme = "dynamic"  # Grouped experts refuse the other.
+                if hasattr(each, "_deepgemm_disabled"):
+                    each._deepgemm_disabled = True  # Its search for a GPU can stop a replay.
             return super()._process_model_after_weight_loading(model, **kwargs)
 
     loading.take_over(OnTpu)
