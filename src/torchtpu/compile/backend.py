@@ -27,18 +27,20 @@ def compile_graph(
     settings = torch._inductor.list_mode_options(mode or "default") | (options or {})
     if not uses_tpu(graph, example_inputs):
         return torch._inductor.compile(graph, list(example_inputs), settings)
-    from torchtpu.compile import redraws, saving  # These import JAX, which CPU graphs never need.
+    # These import JAX, which CPU graphs never need.
+    from torchtpu.compile import aliases, redraws, saving
 
-    def compiler(**options: Any) -> Any:
-        compiled = functools.partial(saving.CompiledGraph, **options)
-        return SerializableAOTDispatchCompiler(saving.CompiledGraph, compiled)
+    def forward(module: fx.GraphModule, _: object) -> Any:
+        aliases.view_the_inputs(module)
+        return saving.CompiledGraph(module)
 
     targets = (getattr(node.target, "__name__", "") for node in nodes_in(graph))
     has_own_gradients = "autograd_function_apply" in targets or saving.foreign_op_in(graph)
+    backward = functools.partial(saving.CompiledGraph, repeats_checks=not has_own_gradients)
     with saving.cached(graph, example_inputs):
         return aot_autograd(
-            fw_compiler=compiler(),
-            bw_compiler=compiler(repeats_checks=not has_own_gradients),
+            fw_compiler=SerializableAOTDispatchCompiler(saving.CompiledGraph, forward),
+            bw_compiler=SerializableAOTDispatchCompiler(saving.CompiledGraph, backward),
             decompositions=_varlen_decompositions(),
             partition_fn=redraws.split,
             keep_inference_input_mutations=True,  # So that a KV cache is written in place.

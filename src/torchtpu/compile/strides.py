@@ -40,7 +40,7 @@ def enforce(graph: fx.Graph) -> None:
     observed: set[fx.Node] = set()
     for node in reversed(graph.nodes):
         if any(
-            _reads_strides(user) or (_is_view(user) and user in observed) for user in node.users
+            _reads_strides(user) or (is_view_node(user) and user in observed) for user in node.users
         ):
             observed.add(node)
     for node in [node for node in graph.nodes if node in observed and _is_new_tensor(node)]:
@@ -61,7 +61,9 @@ def needs_gaps(node: fx.Node) -> bool:
         users = (current := pending.pop()).users
         if any(map(_reads_strides, users)):
             return True
-        pending += [u for u in users if (_is_view(u) or _keeps_gaps(u)) and u.args[0] is current]
+        pending += [
+            u for u in users if (is_view_node(u) or _keeps_gaps(u)) and u.args[0] is current
+        ]
     return False
 
 
@@ -101,16 +103,16 @@ def _reads_strides(node: fx.Node) -> bool:
     return op.namespace != "aten" or op.overloadpacket in _READ_STRIDES or op is aten.view.dtype
 
 
-def _is_view(node: fx.Node) -> bool:
+def is_view_node(node: fx.Node) -> bool:
     if node.target is operator.getitem:
-        return _is_view(node.all_input_nodes[0])
+        return is_view_node(node.all_input_nodes[0])
     return isinstance(node.target, OpOverload) and is_view(node.target)
 
 
 def _is_new_tensor(node: fx.Node) -> bool:
     fake = node.meta.get("val")
     is_write = isinstance(node.target, OpOverload) and node.target._schema.is_mutable
-    if node.op != "call_function" or is_write or _is_view(node):
+    if node.op != "call_function" or is_write or is_view_node(node):
         return False
     is_ours = isinstance(fake, torch.Tensor) and fake.device.type == "tpu"
     return is_ours and node.meta["val"].dim() > 1 and not _has_gaps(fake)

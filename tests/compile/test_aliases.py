@@ -1,0 +1,56 @@
+"""Results that view an input which the graph has written."""
+
+import pytest
+import torch
+
+from tests.helpers import assert_same
+
+
+def write_a_part(x):
+    x[..., :2] = 7.0
+    return x.flatten(0, 1)
+
+
+def write_all(x):
+    x.mul_(2)
+    return x.flatten(0, 1)[1:]
+
+
+def write_through_a_view(x):
+    rows = x.flatten(0, 1)
+    rows[1:].add_(1)
+    # With gradients, PyTorch compiles one of several views as a copy.
+    return rows[len(x) :] if x.requires_grad else rows.split(len(x))[1]
+
+
+def write_with_a_clone(x):
+    x.copy_(new := x + 1)
+    return new.flatten(0, 1)
+
+
+LAYOUTS = {
+    "offset": lambda x: x[1:],
+    "gaps": lambda x: x[..., 1::2],
+    "permuted": lambda x: x[1:].permute(1, 2, 0),
+}
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "function", [write_a_part, write_all, write_through_a_view, write_with_a_clone]
+)
+def test_a_view_of_a_written_input(function, layout, requires_grad):
+    def observed(run, device, length):
+        leaf = torch.arange(length * 24.0).view(length, 4, 6).to(device)
+        stored = leaf.requires_grad_(requires_grad) * 1
+        result = run(LAYOUTS[layout](stored))
+        gradients = torch.autograd.grad(result.square().sum(), leaf) if requires_grad else ()
+        before = result.detach().clone()
+        result.detach().neg_()
+        return before, stored.detach(), *gradients
+
+    torch.compiler.reset()
+    compiled = torch.compile(function, dynamic=True, fullgraph=True)
+    for length in (8, 9):
+        assert_same(observed(compiled, "tpu", length), observed(function, "cpu", length))
