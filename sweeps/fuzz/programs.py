@@ -138,6 +138,8 @@ def _extended(program, chance):
             continue  # The CPU's result depends on the order in which it visits the elements.
         if is_write and "{b}" in template and _is_undefined_cast(tensors[b], tensors[a].dtype):
             continue
+        if "view(torch.uint8)" in template and _has_nan(program, a):
+            continue  # A NaN's bits are not defined, and the CPU's vary with the tensor's size.
         if kind is statements.ROUNDING or reads_rounded:
             if not tensors[target].is_floating_point():
                 continue
@@ -150,6 +152,11 @@ def _extended(program, chance):
 
 def _is_undefined_cast(source, dtype):
     return not (dtype.is_floating_point or dtype == torch.bool or source.isfinite().all())
+
+
+def _has_nan(program, name):
+    function = dataclasses.replace(program, results=(name,)).function()
+    return any(function(*program.arguments(n, "cpu"))[0].isnan().any() for n in program.sizes)
 
 
 def _tensors_if_valid(program):
