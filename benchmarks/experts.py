@@ -138,9 +138,10 @@ def print_estimates():
 @torch.no_grad()
 def main():
     page = Path(__file__).parent.parent / "docs" / "kernels.md"
+    commit = figures.commit()  # The first table makes the tree dirty.
     header = ["", "MB moved", "Least MB", "MFLOP", "Least MFLOP"]
     lowered = figures.table(header, [*lowered_rows()])
-    figures.fill(page, f"At commit {figures.commit()}, lowered.\n\n{lowered}", "lowered")
+    figures.fill(page, f"At commit {commit}, lowered.\n\n{lowered}", "lowered")
     torch.tpu.set_eager_mode("fused")
     if tpu_host.has_libtpu():
         print_estimates()
@@ -151,7 +152,7 @@ def main():
     table = figures.table(["Milliseconds", "`grouped_mm`", "`batched_mm`", "`eager`"], times)
     figures.fill(
         page,
-        f"Measured at commit {figures.commit()} on {figures.describe_machine()}.\n\n{table}",
+        f"Measured at commit {commit} on {figures.describe_machine()}.\n\n{table}",
     )
 
 
