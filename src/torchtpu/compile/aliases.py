@@ -12,8 +12,8 @@ from torchtpu.compile.strides import is_view_node
 from torchtpu.ops.kit.table import aten
 
 
-def view_the_inputs(forward: fx.GraphModule) -> None:
-    graph, about = forward.graph, torch._guards.TracingContext.get().fw_metadata
+def view_the_inputs(graph: fx.Graph) -> None:
+    about = torch._guards.TracingContext.get().fw_metadata
     assert about
     tokens, output = len(about.tokens), graph.output_node()
     inputs, results = graph.find_nodes(op="placeholder")[tokens:], [*output.args[0]]  # type: ignore[misc]
@@ -38,4 +38,3 @@ def view_the_inputs(forward: fx.GraphModule) -> None:
             view = rebuilt(results[position], inputs[result.base_idx])
             results[position] = view or results[position]
     output.args = (tuple(results),)
-    forward.recompile()

@@ -31,7 +31,7 @@ def compile_graph(
     from torchtpu.compile import aliases, redraws, saving
 
     def forward(module: fx.GraphModule, _: object) -> Any:
-        aliases.view_the_inputs(module)
+        aliases.view_the_inputs(module.graph)
         return saving.CompiledGraph(module)
 
     targets = (getattr(node.target, "__name__", "") for node in nodes_in(graph))
