@@ -19,10 +19,11 @@ from torchtpu.ops.kit.padding import (
 from torchtpu.ops.kit.table import aten, lowering, precondition, require
 from torchtpu.ops.kit.tpu_variants import by_platform
 from torchtpu.ops.matmul import matmul
+from torchtpu.runtime.tiles import LANES
 
 _FEWEST_ROWS, _MOST_ROWS = 8, 256
 # A tile of the matrix is read once for each tile of rows, but a group's last one is partly wasted.
-_TILE_ROWS, _TILE_BYTES, _LANES = (128, 256, 512), 2048, 128
+_TILE_ROWS, _TILE_BYTES = (128, 256, 512), 2048
 _OVER_ROWS = (((0,), (0,)), ((), ()))
 
 
@@ -172,15 +173,15 @@ def _tiling(
     def even(size: int, most: int) -> int:
         """Tiles are multiplied whole, so the last should be nearly full."""
         count = -(-size // most)
-        return size if count == 1 else -(-size // (count * _LANES)) * _LANES
+        return size if count == 1 else -(-size // (count * LANES)) * LANES
 
     widest = _TILE_BYTES // itemsize
     height = max(n for n in _TILE_ROWS if n <= max(rows // groups, _TILE_ROWS[0]))
     height = min(height, rows + -rows % (32 // itemsize))  # A few tokens need few rows.
     # Whole rows stay on the chip from one group to the next, and small groups share a tile.
-    is_whole = height <= _TILE_ROWS[0] and inputs * _LANES <= widest**2
+    is_whole = height <= _TILE_ROWS[0] and inputs * LANES <= widest**2
     depth = inputs if is_whole else even(inputs, widest)
-    return height, depth, even(outputs, min(widest, widest**2 // depth // _LANES * _LANES))
+    return height, depth, even(outputs, min(widest, widest**2 // depth // LANES * LANES))
 
 
 def _megablox(x: Array, transposed: Array, ends: Array, precision: Any, dtype: DType) -> Array:

@@ -25,10 +25,11 @@ from torchtpu.ops.kit import context
 from torchtpu.ops.kit.numerics import DType, cast, math_dtype
 from torchtpu.ops.kit.padding import Form, padding_rule
 from torchtpu.ops.kit.table import lowering, precondition, require
+from torchtpu.runtime.tiles import LANES
 
 _BITS = {"plain": 8, "e2m1": 4, "int4": 4, "offset4": 4, "offset8": 8}
 # So many elements are unpacked at once, in whole multiples of the matrix unit's width.
-_MOST_UNPACKED, _LANES = 2**19, 128
+_MOST_UNPACKED = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +94,7 @@ def _as_floats(scales: Array) -> Array:
 
 def _product(stack: _Stack, is_gradient: bool, precision: Any, x: Array, group: Array) -> Array:
     outputs, inputs = stack.shape
-    height = min(outputs, max(_MOST_UNPACKED // inputs // _LANES, 1) * _LANES)
+    height = min(outputs, max(_MOST_UNPACKED // inputs // LANES, 1) * LANES)
     summed = (((1,), (int(not is_gradient),)), ((), ()))
 
     def add(number: Array, result: Array) -> Array:

@@ -19,8 +19,9 @@ from torchtpu.ops.kit.numerics import cast, widen
 from torchtpu.ops.kit.padding import Form, padding_rule
 from torchtpu.ops.kit.table import lowering
 from torchtpu.ops.kit.tpu_variants import by_platform, without_64_bits
+from torchtpu.runtime.tiles import LANES
 
-_LANES, _QUERIES_AT_ONCE, _KEYS_AT_ONCE = 128, 32, 1024
+_QUERIES_AT_ONCE, _KEYS_AT_ONCE = 32, 1024
 # The table must fit a core's scalar memory, and two blocks of pages its vector memory.
 MOST_TABLE_ENTRIES, _BYTES_AT_ONCE = 1 << 16, 1 << 21
 
@@ -29,7 +30,7 @@ def kernels_sizes(heads: int, width: int, dtype: torch.dtype) -> tuple[int, int]
     """The fewest key heads and the least width, from these up, that fill a TPU's tiles."""
     rows = max(1, heads * dtype.itemsize // 2)
     rows = 1 << (rows - 1).bit_length() if rows < 8 else rows + -rows % 8
-    return rows * 2 // dtype.itemsize, width + -width % _LANES
+    return rows * 2 // dtype.itemsize, width + -width % LANES
 
 
 def _suits_the_kernel(call: Paged) -> bool:

@@ -24,8 +24,9 @@ from torchtpu.ops.attention.spans import Found
 from torchtpu.ops.kit.extents import resized
 from torchtpu.ops.kit.numerics import cast, widen
 from torchtpu.runtime import jax_internals
+from torchtpu.runtime.tiles import LANES
 
-_LANES, _WIDEST = 128, 256
+_WIDEST = 256
 # The kernel's mask gets one int32 for each query, which must hold both ends of its span.
 _BITS = 16
 
@@ -71,7 +72,7 @@ class _Kernel:
         self._batch, _, queries, keys = attention.whole.shape
         # Wide float32 blocks of the largest size overflow the vector memory.
         largest = blocks.LARGE // (2 if attention.query.dtype == np.float32 else 1)
-        self._rows, self._columns = (min(largest, n + -n % _LANES) for n in (queries, keys))
+        self._rows, self._columns = (min(largest, n + -n % LANES) for n in (queries, keys))
         self._queries, self._keys = queries + -queries % self._rows, keys + -keys % self._columns
         first, end = found.spans.first, found.spans.end
         self._has_one_mask = found.is_used is None and all(
@@ -100,7 +101,7 @@ class _Kernel:
         return jnp.where(counts[..., None] if x.ndim == 4 else counts, x, 0)
 
     def padded(self, x: Array, length: int = 0) -> Array:
-        widths = [width if width == 64 else width + -width % _LANES for width in x.shape[3:]]
+        widths = [width if width == 64 else width + -width % LANES for width in x.shape[3:]]
         return resized(x, (*x.shape[:2], length or self._queries, *widths))
 
     def run(self, function: Callable[..., Any], by_query: Sequence[Array]) -> Any:
