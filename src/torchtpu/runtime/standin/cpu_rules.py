@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from torchtpu.runtime import jax_internals
-from torchtpu.runtime.standin import cpu_products
+from torchtpu.runtime.standin import cpu_convolutions, cpu_products
 
 
 def _is_float(dtype: Any) -> bool:
@@ -56,10 +56,13 @@ def _rule(primitive: Primitive, applies: Callable[[Any], bool], form: Callable[.
     return primitive, lower
 
 
-def _lower_product(context: Any, *operands: Any, **parameters: Any) -> Any:
-    if form := cpu_products.form_for(*context.avals_in, **parameters):
-        return mlir.lower_fun(form, multiple_results=False)(context, *operands, **parameters)
-    return jax_internals.own_lowering(lax.dot_general_p, "cpu")(context, *operands, **parameters)
+def _product_rule(primitive: Primitive, form_for: Callable[..., Any]) -> Any:
+    def lower(context: Any, *operands: Any, **parameters: Any) -> Any:
+        if context.avals_out[0].size and (form := form_for(*context.avals_in, **parameters)):
+            return mlir.lower_fun(form, multiple_results=False)(context, *operands, **parameters)
+        return jax_internals.own_lowering(primitive, "cpu")(context, *operands, **parameters)
+
+    return primitive, lower
 
 
 def _as_bits(*moves: Primitive) -> tuple[Any, ...]:
@@ -69,7 +72,8 @@ def _as_bits(*moves: Primitive) -> tuple[Any, ...]:
 _PRODUCTS = (lax.conv_general_dilated_p, lax.dot_general_p)
 _REARRANGEMENTS = _as_bits(lax.broadcast_in_dim_p, lax.reshape_p, lax.squeeze_p, lax.transpose_p)
 _RULES = (
-    (lax.dot_general_p, _lower_product),
+    _product_rule(lax.dot_general_p, cpu_products.form_for),
+    _product_rule(lax.conv_general_dilated_p, cpu_convolutions.form_for),
     *_as_bits(lax.concatenate_p, lax.pad_p, lax.rev_p, lax.select_n_p, lax.slice_p),
     *_as_bits(lax.dynamic_slice_p, lax.dynamic_update_slice_p, lax.gather_p, lax.scatter_p),
     _rule(lax.max_p, _is_float, functools.partial(_winner, lax.gt)),
