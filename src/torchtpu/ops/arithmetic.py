@@ -15,7 +15,8 @@ from torchtpu.ops.kit.table import Op, aten, lowering, require
 
 _UNIT_ALPHA = {"special_values": {"alpha": [1]}}
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed"
-_CHEAP_EXPONENTS = (-2, -1, -0.5, 0.5, 2, 3)
+# A square's gradient has an exponent of 1.
+_CHEAP_EXPONENTS = (-2, -1, -0.5, 0.5, 1, 2, 3)
 
 _POINTWISE: dict[Op, Function] = {
     aten.atan2: jnp.arctan2,
