@@ -23,10 +23,14 @@ MODELS = {
 }
 
 
-def delta_rule(query, key, value, decay, rate, state):
+def delta_rule(query, key, value, decay, rate, state, form="chunk"):
     options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    rule = modeling_qwen3_5.torch_chunk_gated_delta_rule
+    rule = getattr(modeling_qwen3_5, f"torch_{form}_gated_delta_rule")
     return rule(query, key, value, g=-decay.sigmoid(), beta=rate.sigmoid(), **options)
+
+
+def delta_steps(*given):
+    return delta_rule(*given, form="recurrent")
 
 
 def mamba(x, steps, writes, reads, gate, rates, skip, bias):
@@ -46,6 +50,7 @@ SHAPES = {
     mamba: ([(6,), (6,), (5,), (5,), (6,)], [(6, 5), (6,), (6,)]),
     mamba2: ([(4, 6), (4,), (2, 5), (2, 5)], [(4,), (4,), (4,), (3, 4, 6, 5)]),
 }
+SHAPES[delta_steps] = SHAPES[delta_rule]
 
 
 def inputs_of(rule, length):
@@ -68,8 +73,21 @@ def test_a_recurrence_matches_the_cpu(rule, length):
     launches = launches_of(lambda: both_passes(rule, moved), computes=False)
     assert not refusals_among(launches)
     products = re.findall("stablehlo.dot_general.*", "".join(map(text_of, launches)))
-    assert products or rule is mamba
+    assert products or rule in (mamba, delta_steps)
     assert all("[HIGHEST, HIGHEST]" in line for line in products)
+
+
+def test_a_key_that_repeats_without_decay_loses_no_precision():
+    query, key, value, decay, rate, state = inputs_of(delta_rule, 128)
+    given = query, torch.ones_like(key), value, decay - 20, rate + 20, state
+    assert_same(delta_rule(*to("tpu", given)), delta_steps(*given), rtol=1e-4, atol=1e-4)
+
+
+def test_a_decoding_step_is_one_op():
+    given = to("tpu", inputs_of(delta_steps, 1))
+    torch.tpu.reset_stats()
+    modeling_qwen3_5.torch_recurrent_gated_delta_rule(*given, True, True)
+    assert torch.tpu.stats().ops == 1
 
 
 @pytest.mark.parametrize("rule", SHAPES)

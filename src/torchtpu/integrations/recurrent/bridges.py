@@ -16,6 +16,7 @@ def loop_on_the_device(modeling: Any) -> None:
     """Each model's file has a copy of the recurrence that it uses."""
     ours: dict[str, Callable[..., Any]] = {
         "torch_chunk_gated_delta_rule": _delta_rule,
+        "torch_recurrent_gated_delta_rule": _delta_rule_by_token,
         "mamba_selective_scan": _mamba,
         "mamba2_chunk_scan": _mamba2,
     }
@@ -45,14 +46,22 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **_: Any,
 ) -> Any:
-    from torchtpu.integrations.recurrent.loops import gated_delta_rule
+    from torchtpu.integrations.recurrent import loops
 
     if initial_state is None:
         shape = value.size(0), value.size(2), key.size(3), value.size(3)
         initial_state = value.new_zeros(shape, dtype=torch.float32)
     given = query, key, value, g, beta, initial_state
-    output, state = gated_delta_rule(*given, bool(use_qk_l2norm_in_kernel))
+    rule = loops.gated_delta_steps if chunk_size == 1 else loops.gated_delta_rule
+    output, state = rule(*given, bool(use_qk_l2norm_in_kernel))
     return output, state if output_final_state else None
+
+
+def _delta_rule_by_token(
+    query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, *rest: Any, **options: Any
+) -> Any:
+    """The same arguments, but for the size of a chunk."""
+    return _delta_rule(query, key, value, g, beta, 1, *rest, **options)
 
 
 def _mamba(

@@ -12,24 +12,38 @@ from torchtpu.pallas import Padding, custom_jax_kernel
 _CHUNK = 64
 # A TPU would round to bfloat16, and the state would carry each error along.
 _IN_FLOAT32 = "highest"
+_OF_DELTA_RULE = Padding("bt__, bt__, bt__, bt_, bt_, b___ -> bt__, b___")
 
 
-@custom_jax_kernel(padding=Padding("bt__, bt__, bt__, bt_, bt_, b___ -> bt__, b___"))
+@custom_jax_kernel(padding=_OF_DELTA_RULE)
+def gated_delta_steps(*given: Any) -> tuple[Array, Array]:
+    """Each token decays the state, and then corrects its key's entry towards its value."""
+    *by_token, state, normalizes = given
+
+    def step(state: Array, token: Any) -> tuple[Array, Array]:
+        query, key, value, log_decay, rate = token
+        state = jnp.exp(log_decay)[..., None] * state
+        correction = rate * (value - (key[..., None] * state).sum(2))
+        state += key[..., None] * correction[:, :, None]
+        return state, (query[..., None] * state).sum(2)
+
+    query, key, *others = (_by_head(x, state.shape[1]).swapaxes(0, 1) for x in by_token)
+    tokens = *_scaled(query, key, normalizes), *others
+    state, outputs = lax.scan(jax.checkpoint(step), state.astype(np.float32), tokens)
+    return outputs.swapaxes(0, 1).astype(by_token[0].dtype), state
+
+
+@custom_jax_kernel(padding=_OF_DELTA_RULE)
 @jax.default_matmul_precision(_IN_FLOAT32)
 def gated_delta_rule(*given: Any) -> tuple[Array, Array]:
-    """Each token decays the state, and then corrects its key's entry towards its value."""
+    """The same as `gated_delta_steps`, with a few products for each chunk of tokens."""
     *by_token, state, normalizes = given
     (_, length, heads, _), dtype = by_token[2].shape, by_token[0].dtype
     query, key, value, log_decay, rate = (_in_chunks(x, heads) for x in by_token)
-    if normalizes:
-        query, key = (x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (query, key))
-    query, so_far = query * query.shape[-1] ** -0.5, log_decay.cumsum(3)
+    (query, key), so_far = _scaled(query, key, normalizes), log_decay.cumsum(3)
     between = _decay_between(so_far)
     # Within a chunk, each correction depends linearly on those before it.
-    overlaps = rate * between * (key @ key.mT)
-    identity = jnp.broadcast_to(jnp.eye(_CHUNK, dtype=np.float32), overlaps.shape)
-    options = {"left_side": True, "lower": True, "unit_diagonal": True}
-    inverse = lax.linalg.triangular_solve(overlaps, identity, **options)
+    inverse = _inverse(rate * between * (key @ key.mT))
 
     def step(state: Array, chunk: Any) -> tuple[Array, Array]:
         query, key, value, rate, so_far, between, inverse = chunk
@@ -81,10 +95,45 @@ def selective_scan(
     return outputs.swapaxes(0, 1).astype(x.dtype), state
 
 
+@jax.custom_jvp
+def _inverse(lower: Array) -> Array:
+    """Of the matrices with ones on the diagonal, and these elements below it.
+
+    Each round joins pairs of inverted blocks. A solver would go row by row on a TPU, and on the
+    stand-in it leaves LAPACK's threads spinning.
+    """
+    rows, columns = np.indices((_CHUNK, _CHUNK))
+    joined_in = np.where(rows > columns, np.frexp(rows ^ columns)[1], 0)
+
+    def join(number: Array, blocks: Array) -> Array:
+        return blocks - blocks @ jnp.where(joined_in == number, lower, 0) @ blocks
+
+    pairs = np.eye(_CHUNK, dtype=np.float32) - jnp.where(joined_in == 1, lower, 0)
+    inverse: Array = lax.fori_loop(2, _CHUNK.bit_length(), join, pairs)
+    return inverse
+
+
+@_inverse.defjvp
+@jax.default_matmul_precision(_IN_FLOAT32)
+def _change_of_inverse(given: tuple[Array], changes: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _inverse(*given)
+    return inverse, -inverse @ jnp.tril(*changes, -1) @ inverse
+
+
+def _scaled(query: Array, key: Array, normalizes: bool) -> tuple[Array, Array]:
+    if normalizes:
+        query, key = (x * lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6) for x in (query, key))
+    return query * query.shape[-1] ** -0.5, key
+
+
+def _by_head(x: Array, heads: int) -> Array:
+    """As [batch, tokens, heads, width]."""
+    return x.astype(np.float32).reshape(*x.shape[:3], -1).repeat(heads // x.shape[2], 2)
+
+
 def _in_chunks(x: Array, heads: int) -> Array:
     """As [chunks, batch, heads, tokens, width]."""
-    x = x.astype(np.float32).reshape(*x.shape[:3], -1).repeat(heads // x.shape[2], 2)
-    x = jnp.pad(x, [(0, 0), (0, -x.shape[1] % _CHUNK), (0, 0), (0, 0)])
+    x = jnp.pad(_by_head(x, heads), [(0, 0), (0, -x.shape[1] % _CHUNK), (0, 0), (0, 0)])
     return x.reshape(len(x), -1, _CHUNK, heads, x.shape[3]).transpose(1, 0, 3, 2, 4)
 
 
