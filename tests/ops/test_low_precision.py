@@ -280,3 +280,13 @@ def test_the_extremes_that_an_observer_takes():
     assert_matches_cpu(
         lambda x: [torch._aminmax(x), torch._aminmax(x, -1, True)], torch.randn(3, 5)
     )
+
+
+@pytest.mark.parametrize("device", ["cpu", "tpu"])
+@pytest.mark.parametrize("other", [torch.float8_e4m3fn, torch.float32])
+@pytest.mark.parametrize("op", [torch.add, torch.sub, torch.Tensor.add_, torch.Tensor.sub_])
+def test_float8_has_no_sums(op, other, device):
+    x = torch.ones(4, device=device).to(torch.float8_e4m3fn)
+    with pytest.raises(RuntimeError, match=r"(?i)float8"):
+        op(x, x.to(other))
+    assert x.float().tolist() == [1] * 4

@@ -2,6 +2,7 @@
 
 import jax.numpy as jnp
 import numpy as np
+import torch
 from jax import Array, lax
 
 from torchtpu.ops.kit import context
@@ -11,7 +12,7 @@ from torchtpu.ops.kit.padding import (
     pad_elementwise,
     padding_rule,
 )
-from torchtpu.ops.kit.table import Op, aten, lowering, require
+from torchtpu.ops.kit.table import Op, aten, lowering, precondition, require
 
 _UNIT_ALPHA = {"special_values": {"alpha": [1]}}
 _NEGATIVE_POWER = "Integers to negative integer powers are not allowed"
@@ -78,6 +79,16 @@ def sub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
 @pointwise(aten.rsub, **_UNIT_ALPHA)
 def rsub(x: Array, y: Array, alpha: Scalar = 1) -> Array:
     return y - scaled(x, alpha)
+
+
+@precondition(aten.add, aten.sub, aten.rsub)
+def _check_sum(x: torch.Tensor, y: torch.Tensor | float, *_: object, **__: object) -> None:
+    """CUDA refuses these too, which is all that stops PEFT from merging into quantized codes."""
+    dtype = torch.result_type(x, y)
+    require(
+        not (dtype.is_floating_point and dtype.itemsize == 1),
+        f"Sums are not implemented for {dtype}. Convert to a wider type first.",
+    )
 
 
 @pointwise(aten.addcmul)
