@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from sweeps.tpu import launches_of, refusals_among
 from tests.helpers import assert_same
@@ -53,6 +54,18 @@ def test_groups_with_padded_rows(make):
         matrices.product(rows, ends + 5).cpu()
     with pytest.raises(RuntimeError, match="cannot multiply"):
         matrices.product(rows[:, 1:], ends)
+
+
+def test_a_transposed_matrix_multiplies_from_its_other_side():
+    (matrix, plain), x = on_device(fp8), torch.randn(2, 3, OUTPUTS)
+    assert matrix.transpose(0, 1).shape == plain.T.shape
+    assert_same(F.linear(x.to("tpu"), matrix.transpose(0, 1)), x @ plain, rtol=1e-3, atol=1e-2)
+    (matrices, plain), ends = on_device(fp8, 2), torch.tensor([3, 6]).int().to("tpu")
+    rows = x.flatten(0, 1).to("tpu")
+    product = F.grouped_mm(rows, matrices, offs=ends)
+    assert_same(product, (x @ plain).flatten(0, 1), rtol=1e-3, atol=1e-2)
+    with pytest.raises(NotImplementedError, match="dequantize=True"):
+        F.grouped_mm(rows, matrices, offs=ends, bias=product[:2])
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn])

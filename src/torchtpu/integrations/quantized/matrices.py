@@ -1,7 +1,7 @@
 """A quantized matrix, which stands for a weight in `F.linear` and `F.grouped_mm`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor
 from torchtpu.native.own_ops import packed_matmul
 
 _PRODUCT = packed_matmul()
+_REMEDY = "Load the model with dequantize=True."
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -24,6 +25,8 @@ class Packed:
     inputs: int
     # That of the weight which it stands for.
     dtype: torch.dtype
+    # Whether that weight is [inputs, outputs].
+    is_transposed: bool = False
 
     # Transformers would draw new values for it.
     _is_hf_initialized = True
@@ -34,15 +37,22 @@ class Packed:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size([*self.codes.shape[:-1], self.inputs])
+        *groups, outputs, _ = self.codes.shape
+        return torch.Size([*groups, *(outputs, self.inputs)[:: -1 if self.is_transposed else 1]])
 
-    def transpose(self, *_: int) -> "Packed":
-        """Its product always sums over the inputs."""
-        return self
+    @property
+    def data(self) -> NoReturn:
+        raise AttributeError(f"A quantized weight cannot be written, as a merge does. {_REMEDY}")
+
+    def transpose(self, *dims: int) -> "Packed":
+        rank = self.codes.dim()
+        if sorted(dim % rank for dim in dims) != [rank - 2, rank - 1]:
+            raise NotImplementedError(f"Quantized experts cannot be mixed. {_REMEDY}")
+        return dataclasses.replace(self, is_transposed=not self.is_transposed)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        product = self.product(x.reshape(-1, x.size(-1))).unflatten(0, x.shape[:-1] or (1,))
-        product = product if x.dim() > 1 else product[0]
+        product = self.product(x.reshape(-1, x.size(-1)), None, self.is_transposed)
+        product = product.unflatten(0, x.shape[:-1]) if x.dim() > 1 else product[0]
         return product if bias is None else product + bias.to(product.dtype)
 
     def product(self, x: Tensor, ends: Tensor | None = None, is_gradient: bool = False) -> Tensor:
@@ -55,17 +65,18 @@ class Packed:
             x = x.to(torch.get_autocast_dtype("tpu"))
         if x.requires_grad and torch.is_grad_enabled():
             return _Product.apply(x, ends, self, is_gradient)
-        form = self.encoding, self.block, self.shape[-2:], is_gradient
+        form = self.encoding, self.block, (self.codes.size(-2), self.inputs), is_gradient
         return _PRODUCT(x, ends, self.codes, self.scales, self.zeros, *form)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        options = {name: value for name, value in (kwargs or {}).items() if value is not None}
         if function is F.linear:
-            return args[1].linear(args[0], *args[2:], **kwargs or {})
-        if function in (F.grouped_mm, torch._grouped_mm):
-            return args[1].product(args[0], kwargs["offs"])
+            return args[1].linear(args[0], *args[2:], **options)
+        if function in (F.grouped_mm, torch._grouped_mm) and options.keys() == {"offs"}:
+            return args[1].product(args[0], options["offs"], not args[1].is_transposed)
         raise NotImplementedError(
-            f"{function.__name__} cannot take a quantized weight. Load it with dequantize=True."
+            f"This call of {function.__name__} cannot take a quantized weight. {_REMEDY}"
         )
 
 

@@ -43,4 +43,4 @@ def _read(experts: Any, name: str) -> Packed:
         getattr(experts, f"{name}_scales"),
     )
     dtype = getattr(experts, f"{name}_bias").dtype
-    return Packed(codes, scales, None, "e2m1", (1, _BLOCK), 2 * codes.size(2), dtype)
+    return Packed(codes, scales, None, "e2m1", (1, _BLOCK), 2 * codes.size(2), dtype, True)
