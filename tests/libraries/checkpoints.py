@@ -46,11 +46,40 @@ def _integers(bits, width, is_symmetric):
 
     weights = {"num_bits": bits, "type": "int", "symmetric": is_symmetric, "group_size": width}
     weights["strategy"] = "group" if width else "channel"
-    return quantized, {
+    return quantized, _compressed("pack-quantized", weights=weights)
+
+
+def _compressed_fp8(strategy, activations=None):
+    """Of compressed-tensors, which here keeps a weight's name."""
+
+    def quantized(name, weight):
+        rows, columns = weight.shape
+        blocks = {"tensor": (1,), "channel": (rows, 1), "block": (rows // 32, columns // 64)}
+        codes = torch.randint(-127, 128, weight.shape)
+        parts = {
+            "weight": codes.to(torch.float8_e4m3fn),
+            "weight_scale": ((torch.rand(blocks[strategy]) + 1) / 1024).to(weight.dtype),
+        }
+        if activations == "tensor":
+            parts["input_scale"] = torch.tensor([0.1], dtype=weight.dtype)
+        return {name.removesuffix("weight") + part: x for part, x in parts.items()}
+
+    byte = {"num_bits": 8, "type": "float"}
+    scheme = {"weights": byte | {"strategy": strategy}}
+    if strategy == "block":
+        scheme["weights"]["block_structure"] = [32, 64]
+    if activations:
+        is_dynamic = activations == "token"
+        scheme["input_activations"] = byte | {"strategy": activations, "dynamic": is_dynamic}
+    return quantized, _compressed("float-quantized", **scheme)
+
+
+def _compressed(form, **scheme):
+    return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": form,
         "quantization_status": "compressed",
-        "config_groups": {"all": {"targets": ["Linear"], "weights": weights}},
+        "config_groups": {"all": {"targets": ["Linear"], **scheme}},
         "ignore": ["lm_head"],
     }
 
@@ -63,6 +92,11 @@ FORMATS = {
     "w4a16": _integers(4, 32, True),
     "w4a16 with zeros": _integers(4, 32, False),
     "w8a16 by row": _integers(8, None, True),
+    "fp8 by row": _compressed_fp8("channel"),
+    "fp8 by block": _compressed_fp8("block"),
+    "fp8 by matrix": _compressed_fp8("tensor"),
+    "fp8 dynamic": _compressed_fp8("channel", "token"),
+    "fp8 static": _compressed_fp8("tensor", "tensor"),
 }
 
 

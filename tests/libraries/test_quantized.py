@@ -5,15 +5,17 @@ from unittest import mock
 
 import pytest
 import torch
-from compressed_tensors.compressors import PackedQuantizationCompressor
+from compressed_tensors.compressors import FloatQuantizationCompressor, PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.distributed import DistributedConfig
 from transformers.quantizers.auto import get_hf_quantizer
 
+from benchmarks.server import serving
 from tests.helpers import assert_same
 from tests.libraries import checkpoints
+from tests.libraries.test_serving import letters
 from tests.libraries.tiny import language_model, losses_of, sequences, trainer_for
 from torchtpu.capture.recording import Recording
 
@@ -28,7 +30,11 @@ CASES = [
     ("w4a16 with zeros", "qwen3"),
     ("w8a16 by row", "qwen3_moe"),
     ("fp8 with static scales", "qwen3"),
+    ("fp8 by row", "qwen3_moe"),
+    ("fp8 by matrix", "qwen3_moe"),
+    ("fp8 by block", "qwen3"),
 ]
+EXPERTS = [CASES[1], CASES[2], CASES[4], CASES[8]]
 load = AutoModelForCausalLM.from_pretrained
 
 
@@ -59,7 +65,7 @@ def test_it_stays_small_and_generates_alike(form, kind, tmp_path):
     assert_same(tokens, expected.generate(prompt, max_new_tokens=10))
 
 
-@pytest.mark.parametrize(("form", "kind"), [CASES[1], CASES[2], CASES[4]])
+@pytest.mark.parametrize(("form", "kind"), EXPERTS)
 def test_it_is_served_and_saved_as_it_came(form, kind, tmp_path):
     folder, prompt = checkpoints.write(tmp_path / "given", form, kind), sequences(1)
     model = load(folder, device_map="auto")
@@ -76,8 +82,23 @@ def test_it_is_served_and_saved_as_it_came(form, kind, tmp_path):
     )
 
 
+@pytest.mark.parametrize(("form", "kind"), EXPERTS)
+def test_the_server_keeps_it_packed(form, kind, tmp_path):
+    folder, tokenizer = checkpoints.write(tmp_path, form, kind), letters()
+    tokenizer.chat_template = "{% for each in messages %}{{ each.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    prompt = torch.tensor([tokenizer("a b c").input_ids])
+    expected = unpacked(folder).generate(prompt, max_new_tokens=4)[0, -4:]
+    with serving(str(folder), "--device", "tpu", "--cb-max-batch-tokens", "16") as server:
+        # Its parser for Qwen repeats a prompt that lacks Qwen's markers.
+        assert server.chat("a b c", 4)[0].removeprefix("a b c") == tokenizer.decode(expected)
+        assert server.programs("compile .*packed_matmul")
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("form", ["fp8", "w4a16", "w4a16 with zeros", "w8a16 by row"])
+@pytest.mark.parametrize(
+    "form", ["fp8", "w4a16", "w4a16 with zeros", "w8a16 by row", "fp8 by block"]
+)
 def test_unpacking_is_exact(form, dtype, tmp_path):
     folder = checkpoints.write(tmp_path, form, "qwen3", dtype)
     ours, theirs = (
@@ -86,7 +107,7 @@ def test_unpacking_is_exact(form, dtype, tmp_path):
     assert torch.equal(ours(torch.eye(128, dtype=dtype, device="tpu")).cpu(), theirs.weight.T)
 
 
-@pytest.mark.parametrize(("form", "kind"), [CASES[1], CASES[2], CASES[4]])
+@pytest.mark.parametrize(("form", "kind"), EXPERTS)
 def test_gradients_pass_through(form, kind, tmp_path):
     def gradient(model):
         ids = sequences(2).to(model.device)
@@ -117,16 +138,17 @@ def test_an_fp8_step_does_not_look_for_a_gpu(tmp_path):
 
 
 @torch.no_grad()
-def test_experts_with_zero_points(tmp_path):
+@pytest.mark.parametrize("form", ["w4a16 with zeros", "fp8 by block"])
+def test_experts_with_zero_points_or_blocks(form, tmp_path):
     """Transformers cannot load these on the CPU, so the format's library unpacks the file."""
-    folder, ids = checkpoints.write(tmp_path, "w4a16 with zeros", "qwen3_moe"), sequences(2)
+    folder, ids = checkpoints.write(tmp_path, form, "qwen3_moe"), sequences(2)
     logits = load(folder, device_map="tpu")(ids.to("tpu")).logits.cpu()
     config, tensors = AutoConfig.from_pretrained(folder), load_file(folder / "model.safetensors")
     scheme = QuantizationScheme(**vars(config).pop("quantization_config")["config_groups"]["all"])
-    for layer in [name.removesuffix("weight_packed") for name in tensors if "_packed" in name]:
-        names = [f"weight_{part}" for part in ("packed", "scale", "shape", "zero_point")]
-        parts = {name: tensors.pop(layer + name) for name in names}
-        tensors[f"{layer}weight"] = PackedQuantizationCompressor.decompress(parts, scheme)["weight"]
+    library = FloatQuantizationCompressor if "fp8" in form else PackedQuantizationCompressor
+    for layer in [name.removesuffix("weight_scale") for name in tensors if "_scale" in name]:
+        parts = {n.removeprefix(layer): tensors.pop(n) for n in [*tensors] if n.startswith(layer)}
+        tensors[f"{layer}weight"] = library.decompress(parts, scheme)["weight"]
     config.save_pretrained(plain := tmp_path / "plain")
     save_file(tensors, plain / "model.safetensors", {"format": "pt"})
     assert_same(logits.to("tpu"), load(plain, device_map="cpu")(ids).logits, rtol=1e-3, atol=1e-3)
@@ -141,7 +163,7 @@ def test_the_other_forms_of_fp8_experts(experts, tmp_path):
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("form", "kind"), [CASES[1], CASES[2], CASES[4]])
+@pytest.mark.parametrize(("form", "kind"), EXPERTS)
 def test_a_model_that_does_not_fit_is_offloaded(form, kind, tmp_path):
     folder, ids = checkpoints.write(tmp_path, form, kind), sequences(2)
     room = {0: (folder / "model.safetensors").stat().st_size * 9 // 10, "cpu": "1GB"}
@@ -169,6 +191,33 @@ def test_lora_trains_on_packed_weights(tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     assert losses[-1] < 0.9 * losses[0]
+
+
+@pytest.mark.parametrize("is_safe", [False, True])
+@pytest.mark.parametrize("form", ["fp8", "fp8 by row", "w4a16"])
+def test_a_merge_into_quantized_weights_is_refused_and_changes_nothing(form, is_safe, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    model = load(checkpoints.write(tmp_path, form, "qwen3"), device_map="tpu")
+    model, ids = get_peft_model(model, LoraConfig(init_lora_weights=False)), sequences(2).to("tpu")
+    before = model(ids).logits
+    with pytest.raises((RuntimeError, AttributeError), match=r"(?i)float8|dequantize=True"):
+        model.merge_adapter(safe_merge=is_safe)
+    assert torch.equal(model(ids).logits, before)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("form", ["fp8 dynamic", "fp8 static"])
+def test_compressed_tensors_rounds_its_activations(form, tmp_path):
+    """One layer, since a later one would round small differences to other codes."""
+    folder, x = checkpoints.write(tmp_path, form, "qwen3"), torch.randn(2, 5, 128)
+    model = load(folder, device_map="tpu")
+    ours, theirs = (each.model.layers[0].mlp.up_proj for each in (model, unpacked(folder)))
+    assert_same(ours(x.to("tpu")), theirs(x), rtol=1e-4, atol=1e-4)
+    replayed = mock.patch.object(Recording, "replay", autospec=True, side_effect=Recording.replay)
+    with torch.tpu.set_eager_mode("fused"), replayed as replay:
+        model.generate(sequences(1).to("tpu"), max_new_tokens=10, min_new_tokens=10)
+    assert replay.called and ours.weight.itemsize == 1
 
 
 def test_qlora_trains_as_on_the_cpu_and_resumes(tmp_path):

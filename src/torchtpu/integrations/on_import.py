@@ -68,7 +68,7 @@ _LIBRARIES: dict[str, tuple[str, ...]] = {
     _EACH_MODEL: ("recurrent.bridges", "loop_on_the_device"),
     "transformers.quantizers.quantizer_compressed_tensors": (
         "quantized.compressed_tensors",
-        "keep_integers_packed",
+        "keep_compressed",
     ),
     "transformers.quantizers.quantizer_finegrained_fp8": ("quantized.fp8", "keep_fp8_packed"),
     "transformers.quantizers.quantizer_mxfp4": ("quantized.mxfp4", "keep_mxfp4_packed"),

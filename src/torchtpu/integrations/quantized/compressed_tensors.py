@@ -1,15 +1,15 @@
-"""compressed-tensors' packed integers of 4 and 8 bits, with activations that are not quantized."""
+"""compressed-tensors' packed integers of 4 and 8 bits, and its FP8."""
 
 import re
 from typing import Any
 
 import torch
 
-from torchtpu.integrations.quantized import loading
+from torchtpu.integrations.quantized import compressed_fp8, loading
 from torchtpu.integrations.quantized.matrices import Packed
 
 
-def keep_integers_packed(module: Any) -> None:
+def keep_compressed(module: Any) -> None:
     class OnTpu(module.CompressedTensorsHfQuantizer):
         use_fp8_kernel = False
 
@@ -17,20 +17,21 @@ def keep_integers_packed(module: Any) -> None:
             from transformers.integrations.compressed_tensors import get_experts_scheme
 
             super()._process_model_before_weight_loading(model, **kwargs)
-            packed = [each for each in model.modules() if hasattr(each, "weight_packed")]
+            packed = [each for each in model.modules() if hasattr(each, "weight_scale")]
             if not all(type(each) is torch.nn.Linear for each in packed):
                 return
             self.compressor.remove_decompression_hook(model)
             for linear in packed:
                 vars(linear).pop("forward", None)
-                linear.packing = {
-                    "weight": _packing(linear.quantization_scheme, linear.in_features)
-                }
-                loading.stand_in_for(linear, ("weight",), _read)
-            if _has_only_packed_experts(kwargs.get("checkpoint_files") or ()):
+                (_pack if hasattr(linear, "weight_packed") else compressed_fp8.keep)(linear)
+            if _are_all_experts_quantized(kwargs.get("checkpoint_files") or ()):
+                scheme = get_experts_scheme(config := self.compressor.quantization_config)
+                keep = (
+                    _pack_experts if _is_in_words(config, scheme) else compressed_fp8.keep_experts
+                )
                 for each in model.modules():
                     if getattr(each, "is_transposed", None) is False and hasattr(each, "down_proj"):
-                        _pack_experts(each, get_experts_scheme(self.compressor.quantization_config))
+                        keep(each, scheme)
 
     loading.take_over(OnTpu, _suits)
 
@@ -40,24 +41,37 @@ def _suits(quantizer: Any) -> bool:
     if not quantizer.quantization_config.is_quantization_compressed:
         return False
     return not (config.kv_cache_scheme or quantizer.compressor.transform_config) and all(
-        (scheme.format or config.format) == "pack-quantized"
-        and not (scheme.input_activations or scheme.output_activations)
-        and scheme.weights.num_bits in (4, 8)
-        and scheme.weights.strategy in ("group", "channel")
+        (_is_in_words(config, scheme) or compressed_fp8.suits(config, scheme))
+        and not scheme.output_activations
         and scheme.weights.actorder != "group"
         for scheme in config.config_groups.values()
     )
 
 
-def _has_only_packed_experts(files: Any) -> bool:
+def _is_in_words(config: Any, scheme: Any) -> bool:
+    return (
+        (scheme.format or config.format) == "pack-quantized"
+        and not scheme.input_activations
+        and scheme.weights.num_bits in (4, 8)
+        and scheme.weights.strategy in ("group", "channel")
+    )
+
+
+def _are_all_experts_quantized(files: Any) -> bool:
     from safetensors import safe_open
 
-    kinds = set()
+    scaled, seen = set(), set()
     for file in (each for each in files if str(each).endswith(".safetensors")):
         with safe_open(file, "pt") as opened:
             keys = " ".join(opened.keys())
-        kinds.update(re.findall(r"\bexperts\.\d+\.\w+\.(weight|weight_packed)\b", keys))
-    return kinds == {"weight_packed"}
+        for layer, part in re.findall(r"(\S*\bexperts\.\d+\.\w+)\.(weight\w*)", keys):
+            (scaled if part == "weight_scale" else seen).add(layer)
+    return bool(seen) and scaled == seen
+
+
+def _pack(linear: Any) -> None:
+    linear.packing = {"weight": _packing(linear.quantization_scheme, linear.in_features)}
+    loading.stand_in_for(linear, ("weight",), _read)
 
 
 def _packing(scheme: Any, inputs: int) -> tuple[str, tuple[int, int], int]:
@@ -67,7 +81,7 @@ def _packing(scheme: Any, inputs: int) -> tuple[str, tuple[int, int], int]:
 
 def _pack_experts(experts: Any, scheme: Any) -> None:
     """Given these names, Transformers stacks each expert's parts as it does their weights."""
-    names = "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+    names = loading.weights_of(experts)
     in_word, experts.packing = 32 // scheme.weights.num_bits, {}
     for name in names:
         (count, outputs, inputs), dtype = getattr(experts, name).shape, experts.down_proj.dtype

@@ -39,6 +39,10 @@ def _is_all_on_tpu(device_map: Any) -> bool:
     return all(isinstance(x, int) or str(x).startswith("tpu") for x in device_map.values())
 
 
+def weights_of(experts: Any) -> tuple[str, str]:
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
 def add_parameter(module: Any, name: str, *shape: int, dtype: torch.dtype) -> None:
     empty = torch.empty(shape, dtype=dtype, device="meta")
     module.register_parameter(name, torch.nn.Parameter(empty, requires_grad=False))
