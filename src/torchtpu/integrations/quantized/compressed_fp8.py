@@ -36,7 +36,7 @@ def keep_experts(experts: Any, scheme: Any) -> None:
         weight = getattr(experts, name)
         loading.add_parameter(experts, f"{name}_scale", *shape, dtype=weight.dtype)
         loading.add_parameter(experts, name, *weight.shape, dtype=torch.float8_e4m3fn)
-    experts.scaling, experts.__class__ = weights, _scaled_experts(type(experts))
+    experts.scaling, experts.__class__ = weights, _scaled_experts(experts.__class__)
 
 
 def _block(weights: Any, outputs: int, inputs: int) -> tuple[int, int]:
@@ -79,6 +79,7 @@ def _scaled_experts(base: type) -> type:
     from transformers.integrations.moe import grouped_mm_experts_forward
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return grouped_mm_experts_forward(_WithScales(self), *args, **kwargs)
+        experts: Any = _WithScales(self)
+        return grouped_mm_experts_forward(experts, *args, **kwargs)
 
     return type(f"Scaled{base.__name__}", (base,), {"forward": forward})

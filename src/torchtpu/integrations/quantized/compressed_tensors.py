@@ -60,7 +60,7 @@ def _is_in_words(config: Any, scheme: Any) -> bool:
 def _are_all_experts_quantized(files: Any) -> bool:
     from safetensors import safe_open
 
-    scaled, seen = set(), set()
+    scaled, seen = set[str](), set[str]()
     for file in (each for each in files if str(each).endswith(".safetensors")):
         with safe_open(file, "pt") as opened:
             keys = " ".join(opened.keys())
