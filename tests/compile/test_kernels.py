@@ -232,6 +232,33 @@ def test_each_error_names_the_kernel_and_its_cause():
         torchtpu.estimate(kernel, x, (3, 128))
 
 
+def test_a_kernel_that_no_interpreter_runs_can_still_be_lowered():
+    def body(x_ref, bits_ref, out_ref):
+        out_ref[...] = pltpu.stochastic_round(x_ref[...], bits_ref[...], target_dtype=jnp.bfloat16)
+
+    @tp.custom_jax_kernel
+    def rounding(x, bits):
+        return pl.pallas_call(body, jax.ShapeDtypeStruct(x.shape, jnp.bfloat16))(x, bits)
+
+    given = to("tpu", (torch.ones(16, 128), torch.ones(16, 128, dtype=torch.uint32)))
+    assert torchtpu.estimate(rounding, *given).fits
+    with pytest.raises(RuntimeError, match="needs a TPU"):
+        (rounding(*given) + 1).cpu()
+    assert given[0].sum().item() == 16 * 128
+
+
+def test_a_kernel_is_lowered_under_a_mesh_that_names_the_chip():
+    chips = []
+
+    @tp.custom_jax_kernel
+    def asking(x):
+        chips.append(jax.sharding.get_abstract_mesh().abstract_device)
+        return -x
+
+    torchtpu.estimate(asking, torch.ones(8).to("tpu"), chip="v5e")
+    assert chips[-1].device_kind == "TPU v5 lite"
+
+
 @pytest.mark.parametrize("implementation", [None, "mosaic"])
 def test_a_tokamax_function(implementation, libtpu):
     import tokamax

@@ -114,6 +114,7 @@ def _attempts() -> Iterator[Callable[[Function, Types], Any]]:
     for posing in (contextlib.nullcontext, _as_if_on_tpu):
         yield functools.partial(_interpreted, posing)
         yield functools.partial(_simulated, posing)
+    yield _only_lowered
 
 
 def _jaxpr_of(function: Function, inputs: Types) -> Any:
@@ -147,5 +148,24 @@ def _simulated(posing: Callable[[], Any], function: Function, inputs: Types) -> 
         with jax.enable_x64(tpu_variants.has_64_bits(inputs)), jax.default_device(host):
             return [np.asarray(result) for result in program(*map(np.asarray, arrays))]
 
+    return _as_callback(simulate, jaxpr, inputs)
+
+
+def _only_lowered(function: Function, inputs: Types) -> Any:
+    """Neither interpreter takes it. If a TPU does, it can still be sized and checked."""
+    with _as_if_on_tpu():
+        traced = jax.jit(lambda *arrays: function(*arrays)).trace(*inputs)
+        traced.lower(lowering_platforms=("tpu",))
+
+    def refuse(*_: Any) -> None:
+        raise RuntimeError(
+            "This kernel needs a TPU, since Pallas's interpreters cannot run it. "
+            "Without one, use torchtpu.estimate to lower it."
+        )
+
+    return _as_callback(refuse, traced.jaxpr, inputs)
+
+
+def _as_callback(callback: Callable[..., Any], jaxpr: Any, inputs: Types) -> Any:
     outputs = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in jaxpr.out_avals]
-    return _jaxpr_of(functools.partial(jax.pure_callback, simulate, outputs), inputs)
+    return _jaxpr_of(functools.partial(jax.pure_callback, callback, outputs), inputs)

@@ -81,7 +81,7 @@ def _has_kernel(jaxpr: Any) -> bool:
 @contextlib.contextmanager
 def _settings_on_tpu(x64: bool) -> Iterator[None]:
     # Mosaic refuses the highest precision for narrow floats, so `on_tpu` names its own.
-    with jax.enable_x64(x64), jax.default_matmul_precision(None):
+    with jax.enable_x64(x64), jax.default_matmul_precision(None), lowered.posing_again():
         yield
 
 
