@@ -59,7 +59,7 @@ def quantization_faults(folder):
     for bridge, form, kind in [
         ("keep_fp8_packed", "fp8", "qwen3"),
         ("keep_mxfp4_packed", "mxfp4", "gpt_oss"),
-        ("keep_integers_packed", "w4a16", "qwen3_moe"),
+        ("keep_compressed", "w4a16", "qwen3_moe"),
     ]:
         saved = checkpoints.write(folder / form, form, kind)
         size = AutoModelForCausalLM.from_pretrained(saved).get_memory_footprint()
