@@ -122,6 +122,19 @@ def test_twice_after_an_interrupt_and_after_using_the_device(launcher, kernel, t
     assert status == "error" and "restart its kernel" in shown
 
 
+def test_colab_starts_every_rank(kernel, tmp_path):
+    colab = """
+import sys, unittest.mock
+del os.environ["KAGGLE_KERNEL_RUN_TYPE"]
+sys.modules["google.colab"] = unittest.mock.Mock()
+type(get_ipython()).__repr__ = lambda _: "<google.colab._shell.Shell>"
+"""
+    setup = f"{DEFINITIONS}{colab}folder, port = pathlib.Path(), {free_port()!r}\n"
+    status, shown = kernel(setup + LAUNCHES["accelerate"].format("colab"))
+    assert status == "ok", shown[-4000:]
+    assert [(tmp_path / f"colab {rank}").read_text() for rank in (0, 1)] == ["tpu -1.5"] * 2
+
+
 def test_the_example(kernel):
     cells = json.loads((ROOT / "examples" / "notebook.ipynb").read_text())["cells"]
     results = [kernel("".join(cell["source"])) for cell in cells if cell["cell_type"] == "code"]

@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib.util
 import os
+import sys
 import traceback
 from typing import Any
 
@@ -13,6 +14,8 @@ from torchtpu.runtime.tpu_host import visible_chips
 
 # FSDP gathers a whole state dict, and offloads, through CPU tensors.
 _BACKEND = "cpu:gloo,tpu:tpu_dist"
+# In Colab it starts ranks only for GPUs. It looks for Colab only if no variable has this prefix.
+_NOT_COLAB = "KAGGLE_OR_TORCH_TPU"
 
 
 def distribute(state: Any) -> None:
@@ -40,6 +43,8 @@ def launch_from_notebooks(launchers: Any) -> None:
         count = num_processes or len(visible_chips()) or None
         # In Kaggle and Colab, these would make it ask for PyTorch/XLA.
         hidden = {x: os.environ.pop(x) for x in ("TPU_NAME", "PJRT_DEVICE") if x in os.environ}
+        if "google.colab" in sys.modules and (count or 1) > 1:
+            os.environ[_NOT_COLAB] = "1"
         try:
             return plain(function, args, count, *rest, **more)
         except BaseException as error:
@@ -48,6 +53,7 @@ def launch_from_notebooks(launchers: Any) -> None:
             gc.collect()
             raise
         finally:
+            os.environ.pop(_NOT_COLAB, None)
             os.environ.update(hidden)
 
     everywhere(launchers, "notebook_launcher", launch)
