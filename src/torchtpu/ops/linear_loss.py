@@ -18,7 +18,7 @@ from torchtpu.ops.kit.table import lowering
 
 _FORWARD, _BACKWARD = scores_of_rows()
 # 64 MiB in float32, in whole multiples of the matrix unit's width.
-_MOST_LOGITS, _LANES = 2**24, 256
+_MOST_LOGITS, _WIDTH = 2**24, 256
 
 
 def _product(x: Array, y: Array, axes: tuple[int, int]) -> Array:
@@ -30,7 +30,7 @@ def _over_classes(
     x: Array, weight: Array, bias: Array, target: Array, visit: Callable[..., Any], state: Any
 ) -> Any:
     """The last run overlaps the one before it, and has no logits there."""
-    count = min(len(weight), max(_MOST_LOGITS // len(x) // _LANES, 1) * _LANES)
+    count = min(len(weight), max(_MOST_LOGITS // len(x) // _WIDTH, 1) * _WIDTH)
 
     def step(number: Array, state: Any) -> Any:
         first = jnp.minimum(number * count, len(weight) - count)

@@ -19,9 +19,9 @@ from torchtpu.pallas import tracing
 from torchtpu.pallas.padding import EXACT, Padding, sizes_by_letter, with_sizes
 from torchtpu.pallas.tracing import KERNELS, Kernel, Types
 from torchtpu.runtime.digest import digest
+from torchtpu.runtime.tiles import LANES
 
 Lengths = tuple[int, ...]
-_LANES = 128
 # Plans outlive their kernels, so no identity is used twice.
 _made: collections.Counter[str] = collections.Counter()
 
@@ -97,7 +97,7 @@ def trace(name: str, function: tracing.Function, inputs: Types, padding: Padding
     lengths = _rounded_up(padding, sizes_by_letter(padding.inputs, [x.shape for x in inputs]))
     outputs = traced((*lengths.values(),)).outputs
     # One set of lengths cannot show which sizes of the results follow which.
-    longer = {letter: n + _LANES * at for at, (letter, n) in enumerate(lengths.items(), 1)}
+    longer = {letter: n + LANES * at for at, (letter, n) in enumerate(lengths.items(), 1)}
     for tried in (lengths, _rounded_up(padding, longer)):
         found = traced((*tried.values(),)).outputs
         has_ranks = [y.ndim for y in found] == [*map(len, padding.outputs)]

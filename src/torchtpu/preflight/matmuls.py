@@ -8,9 +8,7 @@ import jax.extend.core
 import numpy as np
 from jax import lax
 
-# A width that is a multiple of this fills the vector lanes, and is not reported.
-_LANES = 128
-_SUBLANES = 8
+from torchtpu.runtime.tiles import LANES, SUBLANES
 
 
 class Product(NamedTuple):
@@ -29,7 +27,7 @@ class Product(NamedTuple):
     def odd_sizes(self) -> list[int]:
         """The sizes that leave at least a quarter of their lanes empty."""
         sizes = sorted({self.depth, self.width})
-        return [size for size in sizes if 4 * size <= 3 * _rounded_up(size, _LANES)]
+        return [size for size in sizes if 4 * size <= 3 * _rounded_up(size, LANES)]
 
     def wasted_flops(self, mxu_size: int) -> int:
         tiles = _rounded_up(self.depth, mxu_size) * _rounded_up(self.width, mxu_size)
@@ -55,7 +53,7 @@ def _dot(x: tuple[int, ...], y: tuple[int, ...], options: dict[str, Any]) -> tup
     free = [math.prod(shape) // (depth * batches) for shape in (x, y)]
     # The compiler chooses which operand stays in the matrix unit.
     _, width = min(
-        (free, free[::-1]), key=lambda f: _rounded_up(f[0], _SUBLANES) * _rounded_up(f[1], _LANES)
+        (free, free[::-1]), key=lambda f: _rounded_up(f[0], SUBLANES) * _rounded_up(f[1], LANES)
     )
     return depth, width
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental.layout import Layout
 
 # A tile has 8 rows of 128 lanes. Narrow types are packed so that they fill 32-bit words.
-_ROWS, LANES, _WORD_BYTES = 8, 128, 4
+SUBLANES, LANES, _WORD_BYTES = 8, 128, 4
 
 
 @functools.lru_cache(maxsize=4096)
@@ -19,9 +19,13 @@ def modelled_bytes(dtype: np.dtype, shape: tuple[int, ...]) -> int:
     if count == 0:
         return 0
     if len(shape) < 2:
-        return _in_tiles(count, LANES * per_word, _ROWS * LANES) * dtype.itemsize
+        return _in_tiles(count, LANES * per_word, SUBLANES * LANES) * dtype.itemsize
     return dtype.itemsize * min(
-        count // rows // lanes * _in_tiles(rows, per_word, _ROWS) * _in_tiles(lanes, LANES, LANES)
+        count
+        // rows
+        // lanes
+        * _in_tiles(rows, per_word, SUBLANES)
+        * _in_tiles(lanes, LANES, LANES)
         for rows, lanes in itertools.permutations(shape, 2)
     )
 
