@@ -8,7 +8,13 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, DynamicCache, StoppingCriteria
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    DynamicCache,
+    StoppingCriteria,
+)
 
 from sweeps.padded import poisoned
 from tests.helpers import assert_same, on_both, to
@@ -27,10 +33,12 @@ LINEAR = {
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
 }
+FALCON = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_attention_heads": 4}
 MIXED_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
 MODELS = {
     "llama": {},
     "gpt2": {},
+    "bloom": {},
     "mistral": {"sliding_window": 4},
     "gemma3_text": MIXED_WINDOWS,
     "qwen3_moe": {},
@@ -135,6 +143,13 @@ def test_options(options, fused, replays):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("beams", [1, 2])
+def test_a_model_that_fails_with_fixed_shapes_runs_as_it_is(beams, fused, replays):
+    config = AutoConfig.for_model("falcon", alibi=True, num_hidden_layers=2, **FALCON)
+    assert_as_on_the_cpu(on_both(AutoModelForCausalLM.from_config(config).eval()), num_beams=beams)
+    assert not replays
+
+
 def test_in_inference_mode(fused, replays):
     models = on_both(language_model("llama"))
     with torch.inference_mode():

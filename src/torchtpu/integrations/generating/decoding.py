@@ -29,7 +29,7 @@ class Decoding:
     def __init__(self, model: Any, cache: Any, plain_call: Any) -> None:
         self._model, self._cache, self._plain_call = model, cache, plain_call
         self._rooms: Rooms | None = None
-        self._has_stopped = False
+        self._has_stopped = self._has_stepped = False
         self._shapes: list[torch.Size] | None = None
 
     def __getattr__(self, name: str) -> Any:
@@ -53,6 +53,7 @@ class Decoding:
         if reason := self._choose_step(inputs):
             self._stop(reason)
             return prepare()
+        self._prepare, self._prepared = prepare, inputs.keys()
         return inputs
 
     def _choose_step(self, inputs: dict[str, Any]) -> str | None:
@@ -87,7 +88,16 @@ class Decoding:
         progress, cache = self._rooms.progress, self._cache
         numbers = torch.tensor([progress.length, *progress.firsts.values()]).to("tpu")
         tensors, self._tensors = self._tensors, []
-        kind, outputs, changes = self._step((self._model, numbers, *tensors), {})
+        try:
+            kind, outputs, changes = self._step((self._model, numbers, *tensors), {})
+        except Exception as error:
+            if self._has_stepped or not self._rooms.can_repeat_a_step:
+                raise
+            # A model may claim to take a static cache, and refuse it in some configuration.
+            self._stop(f"it fails with a cache of fixed shape: {error}")
+            added = {name: x for name, x in inputs.items() if name not in self._prepared}
+            return self._plain_call(**self._prepare(), **added)
+        self._has_stepped = True
         if changes:
             vars(cache).update(vars(layouts.built(changes.layout, iter(changes.tensors), progress)))
         if changes and changes.is_uneven:

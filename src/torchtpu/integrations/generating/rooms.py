@@ -68,6 +68,10 @@ class Room(caches.CacheLayerMixin):
     def get_mask_sizes(self, query_length: int) -> tuple[int, Any]:
         return self.keys.size(2), self.first
 
+    def get_max_length(self) -> int:
+        """A model may pad its mask to this."""
+        return super().get_max_length() if self.kept else self.keys.size(2)  # type: ignore[safe-super]
+
 
 @functools.cache
 def _with_room(kind: type) -> type:
@@ -99,6 +103,12 @@ class Rooms:
             and all(each.keys.dim() == each.values.dim() == 4 for each in layers)
             and len({each.get_seq_length() for each in layers if type(each) in _GROWING}) <= 1
         )
+
+    @property
+    def can_repeat_a_step(self) -> bool:
+        """Keys go to the same places again, but a recurrent state would move on twice."""
+        layers = self._cache.layers
+        return not any(isinstance(x, caches.LinearAttentionCacheLayerMixin) for x in layers)
 
     def make(self) -> None:
         own = [(n, x) for n, x in enumerate(self._cache.layers) if type(x) not in _WITHOUT_KEYS]
