@@ -48,17 +48,21 @@ def _has_infinity(dtype: Any) -> bool:
 
 
 def _rule(primitive: Primitive, applies: Callable[[Any], bool], form: Callable[..., Array]) -> Any:
-    def lower(context: Any, *operands: Any, **parameters: Any) -> Any:
-        if applies(context.avals_out[0].dtype):
-            return mlir.lower_fun(form, multiple_results=False)(context, *operands, **parameters)
-        return jax_internals.own_lowering(primitive, "cpu")(context, *operands, **parameters)
-
-    return primitive, lower
+    return _choosing(primitive, lambda result, *_, **__: form if applies(result.dtype) else None)
 
 
 def _product_rule(primitive: Primitive, form_for: Callable[..., Any]) -> Any:
+    def choose(result: Any, *operands: Any, **parameters: Any) -> Any:
+        return form_for(*operands, **parameters) if result.size else None
+
+    return _choosing(primitive, choose)
+
+
+def _choosing(primitive: Primitive, choose: Callable[..., Any]) -> Any:
+    """`choose` gets the types of the result and the operands, and gives a form or None."""
+
     def lower(context: Any, *operands: Any, **parameters: Any) -> Any:
-        if context.avals_out[0].size and (form := form_for(*context.avals_in, **parameters)):
+        if form := choose(context.avals_out[0], *context.avals_in, **parameters):
             return mlir.lower_fun(form, multiple_results=False)(context, *operands, **parameters)
         return jax_internals.own_lowering(primitive, "cpu")(context, *operands, **parameters)
 
