@@ -53,7 +53,7 @@ class Decoding:
         if reason := self._choose_step(inputs):
             self._stop(reason)
             return prepare()
-        self._prepare, self._prepared = prepare, inputs.keys()
+        self._prepare, self._prepared = prepare, {*inputs}
         return inputs
 
     def _choose_step(self, inputs: dict[str, Any]) -> str | None:

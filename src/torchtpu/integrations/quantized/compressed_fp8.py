@@ -54,10 +54,10 @@ def _packed(module: Any, name: str, weights: Any) -> Packed:
 
 class _ScaledLinear(torch.nn.Linear):
     def forward(self: Any, input: Tensor) -> Tensor:
-        from compressed_tensors.quantization.lifecycle.forward import forward_quantize
-
         scheme = self.quantization_scheme
         if scheme.input_activations:
+            from compressed_tensors.quantization.lifecycle.forward import forward_quantize
+
             input = forward_quantize(self, input, "input", scheme.input_activations)
         return _packed(self, "weight", scheme.weights).linear(input, self.bias)
 
