@@ -150,6 +150,7 @@ def test_a_model_that_fails_with_fixed_shapes_runs_as_it_is(beams, fused, replay
     assert not replays
 
 
+@pytest.mark.slow
 def test_in_inference_mode(fused, replays):
     models = on_both(language_model("llama"))
     with torch.inference_mode():

@@ -1,5 +1,6 @@
 """Depthwise convolutions, which the stand-in computes in a form of its own."""
 
+import functools
 import random
 
 import pytest
@@ -8,13 +9,11 @@ from torch.nn import functional as F
 
 from sweeps.tpu import launches_of, text_of
 from tests.helpers import assert_matches_cpu, assert_same, to
+from tests.ops.test_layers import with_gradients
 
 
 def both_passes(x, weight, convolve=F.conv2d, **options):
-    given = x.requires_grad_(), weight.requires_grad_()
-    y = convolve(*given, groups=x.size(1), **options)
-    weights = torch.linspace(-1, 2, y.numel()).reshape(y.shape).to(y)
-    return y, torch.autograd.grad(y, given, weights)
+    return with_gradients(functools.partial(convolve, groups=x.size(1), **options))(x, weight)
 
 
 @pytest.mark.parametrize("seed", range(18))
