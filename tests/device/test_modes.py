@@ -88,15 +88,19 @@ def test_modes_share_one_cache_and_switch_with_work_pending():
 
 
 def test_a_fused_loop_that_never_reads_makes_progress_in_bounded_memory(fused):
+    def loop():
+        for _ in range(400):
+            total.add_(torch.ones(2**20).to("tpu"))
+
     total = torch.zeros(2**20, device="tpu")
+    warm_up(loop, times=2)  # Uploads have a limit of their own while a program compiles.
     torch.tpu.synchronize()
     torch.tpu.reset_peak_memory_stats()
     start = torch.tpu.memory_reserved()
-    for _ in range(400):
-        total += torch.ones(2**20).to("tpu")
+    loop()
     assert torch.tpu.stats().launches > 0
     assert torch.tpu.max_memory_reserved() - start < 50 * total.nbytes
-    assert total[0].item() == 400
+    assert total[0].item() == 1200
 
 
 def test_debug_raises_at_the_users_line():

@@ -128,6 +128,7 @@ def test_a_compiled_write_at_a_dynamic_position_is_one_launch():
     for position in (2, 3, 4):
         torch.tpu.reset_stats()
         write(x, cache, position)
+        torch.tpu.synchronize()  # A launch that waits for its compile is not counted yet.
     assert torch.tpu.stats().launches == 1
 
 
