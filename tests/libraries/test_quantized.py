@@ -8,14 +8,19 @@ import torch
 from compressed_tensors.compressors import FloatQuantizationCompressor, PackedQuantizationCompressor
 from compressed_tensors.quantization import QuantizationScheme
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    GenerationConfig,
+)
 from transformers.distributed import DistributedConfig
 from transformers.quantizers.auto import get_hf_quantizer
 
 from benchmarks.server import serving
 from tests.helpers import assert_same
 from tests.libraries import checkpoints
-from tests.libraries.test_serving import letters
+from tests.libraries.test_serving import greedy, letters
 from tests.libraries.tiny import language_model, losses_of, sequences, trainer_for
 from torchtpu.capture.recording import Recording
 
@@ -80,6 +85,20 @@ def test_it_is_served_and_saved_as_it_came(form, kind, tmp_path):
     assert all(
         torch.equal(x.view(torch.uint8), saved[n].view(torch.uint8)) for n, x in given.items()
     )
+
+
+@pytest.mark.parametrize(("form", "kind"), EXPERTS)
+def test_a_running_engine_holds_little_more_than_the_file_and_its_pool(form, kind, tmp_path):
+    """The pool is small, since the page tables of a default one outweigh so tiny a model."""
+    folder, before = checkpoints.write(tmp_path, form, kind), bytes_in_use()
+    batching = ContinuousBatchingConfig(page_size=4, max_batch_tokens=8, num_blocks=20)
+    with load(folder, device_map="tpu").continuous_batching_context_manager(
+        greedy(), continuous_batching_config=batching
+    ) as manager:
+        manager.add_request(sequences(1)[0].tolist())
+        assert len(manager.get_result(timeout=120).generated_tokens) == 6
+        held = bytes_in_use() - before - manager.batch_processor.cache.pages.nbytes
+    assert 0.95 < held / (folder / "model.safetensors").stat().st_size < 1.15
 
 
 @pytest.mark.parametrize(("form", "kind"), EXPERTS)

@@ -156,3 +156,35 @@ def test_nvfp4_weights():
         quantize_(model, NVFP4WeightOnlyConfig())
     x = torch.randn(16, 64).bfloat16()
     assert_same(actual(x.to("tpu")), expected(x), rtol=2e-2, atol=1e-2)
+
+
+def test_lora_on_nvfp4_weights_trains_as_on_the_cpu_and_resumes(tmp_path):
+    """In a plain loop, since Transformers' `Trainer` refuses these weights on any device."""
+    from peft import LoraConfig, get_peft_model
+    from torchao.prototype.mx_formats import NVFP4WeightOnlyConfig
+    from transformers import AutoModelForCausalLM, TorchAoConfig
+
+    def start(device, spread):
+        language_model(initializer_range=spread).bfloat16().save_pretrained(tmp_path)
+        model = AutoModelForCausalLM.from_pretrained(
+            tmp_path, device_map=device, quantization_config=TorchAoConfig(NVFP4WeightOnlyConfig())
+        )
+        model = get_peft_model(model, LoraConfig())
+        return model, torch.optim.AdamW(model.parameters(), 1e-2)
+
+    def two_steps(model, optimizer):
+        ids, losses = sequences(4).to(model.device), []
+        for _ in range(2):
+            losses.append(model(ids, labels=ids).loss)
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return torch.stack(losses).tolist()
+
+    ours, theirs = start("tpu", 0.1), start("cpu", 0.1)
+    assert two_steps(*ours) == pytest.approx(two_steps(*theirs), rel=5e-3)
+    torch.save([each.state_dict() for each in ours], tmp_path / "run.pt")
+    resumed = start("tpu", 0.2)  # Other weights, so the packed ones must come from the file too.
+    for each, state in zip(resumed, torch.load(tmp_path / "run.pt"), strict=True):
+        each.load_state_dict(state)
+    assert two_steps(*resumed) == two_steps(*ours) == pytest.approx(two_steps(*theirs), rel=5e-3)
