@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
@@ -55,6 +57,19 @@ def forget_programs_in_memory():
     tiers._sightings.clear()
     tiers._kept = Kept()
     core().forget_executables()
+
+
+def overlap(run):
+    """Two threads call `run(pause)`. Both reach their pause, and the first to do so ends first."""
+    arrived, may_end = threading.Semaphore(0), [threading.Event(), threading.Event()]
+    with ThreadPoolExecutor(2) as pool:
+        calls = []
+        for event in may_end:
+            calls.append(pool.submit(run, lambda event=event: (arrived.release(), event.wait(60))))
+            assert arrived.acquire(timeout=60)
+        for event, call in zip(may_end, calls, strict=True):
+            event.set()
+            call.result()
 
 
 def listening_at():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.helpers import assert_matches_cpu
+from tests.helpers import assert_matches_cpu, overlap
 from torchtpu.runtime import compiler
 
 
@@ -36,6 +36,18 @@ def test_the_context_manager_overrides_it_within_its_block(precision_of_next_mat
     with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
         assert precision_of_next_matmul(41) == "DEFAULT"
     assert precision_of_next_matmul(41) == "HIGHEST"
+
+
+def test_blocks_nest_and_may_overlap_in_threads(precision_of_next_matmul):
+    def block(pause):
+        with torch.tpu.precision(torch.tpu.Precision.DEFAULT):
+            pause()
+
+    with torch.tpu.precision(torch.tpu.Precision.HIGH):
+        overlap(block)
+        assert precision_of_next_matmul(47) == "HIGH"
+    overlap(block)
+    assert precision_of_next_matmul(47) == "HIGHEST"
 
 
 def test_float16_gets_three_passes(precision_of_next_matmul):

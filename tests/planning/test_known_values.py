@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tests.helpers import assert_matches_cpu, assert_same, bounds
+from tests.helpers import assert_matches_cpu, assert_same, bounds, overlap
 
 
 def causal_mask(ids):
@@ -25,6 +25,12 @@ def test_masks_and_positions_need_no_program_and_no_wait(name):
     stats = torch.tpu.stats()
     assert (stats.launches, stats.syncs, stats.host_fallbacks) == (0, 0, {})
     assert stats.host_ops > 10
+
+
+def test_captured_steps_that_overlap_in_threads_leave_it_on():
+    overlap(lambda pause: torch.tpu.capture(lambda: pause())())
+    assert_matches_cpu(lambda x: x + 1, torch.arange(3))
+    assert torch.tpu.stats().host_ops == 1
 
 
 def test_debug_runs_them_on_the_device():

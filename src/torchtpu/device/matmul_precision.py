@@ -5,6 +5,9 @@ import enum
 from collections.abc import Iterator
 
 from torchtpu.native import core, protocol
+from torchtpu.runtime.overrides import Overrides
+
+_overrides = Overrides[protocol.Precision | None](lambda level: core().set_precision(level), None)
 
 
 class Precision(enum.Enum):
@@ -22,8 +25,5 @@ def precision(level: Precision) -> Iterator[None]:
         raise TypeError(
             f"Unknown precision {level!r}. Use torch.tpu.Precision.DEFAULT, HIGH or HIGHEST."
         )
-    previous = core().exchange_precision(protocol.Precision[level.name])
-    try:
+    with _overrides.block(protocol.Precision[level.name]):
         yield
-    finally:
-        core().exchange_precision(previous)

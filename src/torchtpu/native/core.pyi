@@ -31,10 +31,12 @@ class Core(Protocol):
 
     # Settings
     def set_mode(self, mode: protocol.Mode, check_finite: bool, /) -> None: ...
-    def exchange_precision(self, new: protocol.Precision | None, /) -> protocol.Precision | None:
+    def set_precision(self, new: protocol.Precision | None, /) -> None:
         """None follows PyTorch's setting."""
-    def exchange_computes_known(self, does: bool, /) -> bool:
+    def set_computes_known(self, does: bool, /) -> None:
         """Whether the host works out small integer ops whose inputs it knows."""
+    def exchange_drops_padding(self, does: bool, /) -> bool:
+        """Whether this thread's results have their exact shapes."""
     def set_compiler_options(self, digest: int, /) -> None:
         """Executables are chosen anew for each digest."""
     def set_memory_size(self, total: int, limit: int, /) -> None: ...

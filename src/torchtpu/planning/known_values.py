@@ -4,9 +4,8 @@ An op is listed only if the CPU gives the same bits as its lowering. So there is
 here, and no write by indices that may repeat.
 """
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from torchtpu.graph.rules import rule_for
 from torchtpu.native import core
 from torchtpu.ops.kit.trees import leaves, map_leaves, tensors_in
 from torchtpu.planning import validation
+from torchtpu.runtime.overrides import Overrides
 
 # The core has the same limit, and looks at the results too. Here it prevents wasted work.
 _MOST_ELEMENTS = 4096
@@ -105,10 +105,4 @@ def _is_integral(leaf: Any) -> bool:
     return not isinstance(leaf, float | complex)
 
 
-@contextlib.contextmanager
-def switched(is_on: bool) -> Iterator[None]:
-    previous = core().exchange_computes_known(is_on)
-    try:
-        yield
-    finally:
-        core().exchange_computes_known(previous)
+switched = Overrides(lambda is_on: core().set_computes_known(is_on), True).block

@@ -63,9 +63,8 @@ void set_mode(py::handle mode, bool check_finite) {
   settings.check_finite = check_finite;
 }
 
-py::object exchange_precision(py::handle precision) {
-  const auto old = settings.precision.exchange(precision.is_none() ? std::nullopt : std::optional(enum_from_python<Precision>(precision)));
-  return old ? enum_to_python(*old) : py::none();
+void set_precision(py::handle precision) {
+  settings.precision = precision.is_none() ? std::nullopt : std::optional(enum_from_python<Precision>(precision));
 }
 
 void set_in_optimizer_step(bool is_inside) {
@@ -183,8 +182,9 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   define("elapsed_time", elapsed_time);
 
   define("set_mode", set_mode);
-  define("exchange_precision", exchange_precision);
-  module.def("exchange_computes_known", [](bool does) { return settings.computes_known.exchange(does); });
+  define("set_precision", set_precision);
+  module.def("set_computes_known", [](bool does) { settings.computes_known = does; });
+  module.def("exchange_drops_padding", [](bool does) { return std::exchange(drops_padding, does); });
   module.def("set_compiler_options", [](int64_t digest) { settings.compiler_options = digest; });
   define("set_memory_size", set_memory_size);
   module.def("set_most_bytes_ahead", [](size_t nbytes) { settings.most_bytes_ahead = nbytes; });
