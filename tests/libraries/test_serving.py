@@ -20,7 +20,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.server import serving
 from tests.graph.test_direct_indexing import executables
-from tests.helpers import assert_same, on_both
+from tests.helpers import assert_same, bounds, on_both
 from tests.libraries.test_replayed_generate import MODELS
 from tests.libraries.tiny import VOCABULARY, language_model
 from torchtpu.integrations.serving import pool
@@ -215,6 +215,29 @@ def test_a_pause_that_releases_the_pool_and_changes_the_weights():
             with manager.pause(release_memory=True), torch.no_grad():
                 for each in (original, model):
                     each.lm_head.weight.neg_()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("replays", [True, False])
+def test_the_pool_is_never_padded_although_its_size_varies(replays, monkeypatch):
+    def launch(step, model, original=Step.launch):
+        results = original(step, model)
+        padded.extend(bounds(step._pool.pages))
+        return results
+
+    (original, model), given, padded = on_both(language_model("llama")), prompts(9), []
+    monkeypatch.setattr(Step, "launch", launch)
+    for blocks in (20, 25, 30, 35):
+        batching = ContinuousBatchingConfig(
+            page_size=4, max_batch_tokens=8, num_blocks=blocks, use_cuda_graph=replays
+        )
+        with model.continuous_batching_context_manager(
+            greedy(), continuous_batching_config=batching
+        ) as manager:
+            padded.extend(bounds(manager.batch_processor.cache.pages))
+            manager.add_request(given[0])
+            assert tokens_of(finished(manager, 1).values()) == one_by_one(original, given)
+    assert not any(padded)
 
 
 @pytest.mark.slow

@@ -1,9 +1,10 @@
 """What is known about sizes before any op has met them: the setting, token ids, and marks."""
 
 import collections
+import contextlib
 import enum
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -52,6 +53,16 @@ def switch(new: Setting) -> None:
         forget_lengths()
         core().forget_plans(None)
     _setting = new
+
+
+@contextlib.contextmanager
+def exact_shapes() -> Iterator[None]:
+    """For this thread alone, so that the user's setting is never touched."""
+    did = core().exchange_drops_padding(True)
+    try:
+        yield
+    finally:
+        core().exchange_drops_padding(did)
 
 
 def input_axes(dtype: torch.dtype, rank: int) -> range:

@@ -8,6 +8,7 @@ from transformers import AttentionInterface
 from transformers.generation.continuous_batching.cache import HookedDummyCache
 
 from torchtpu.native.own_ops import paged_attention
+from torchtpu.shapes import policy
 
 # A cache's `update` adds this to the keywords that the layer passes on to its attention.
 KEYWORD = "tpu_attention"
@@ -48,7 +49,8 @@ def attend(
         return torch.nn.functional.pad(x, more) if any(more) else x
 
     rows = torch.stack([fitted(key), fitted(value)], 2).flatten(1, 2)
-    pages.flatten(0, 1).index_copy_(0, layout.slots, rows.view(pages.dtype))
+    with policy.exact_shapes():
+        pages.flatten(0, 1).index_copy_(0, layout.slots, rows.view(pages.dtype))
     queries, sinks = fitted(query), getattr(module, "sinks", None)
     if sinks is not None:
         sinks = torch.nn.functional.pad(sinks, (0, queries.size(1) - heads))

@@ -8,10 +8,10 @@ import torch
 from tqdm.auto import tqdm  # type: ignore[import-untyped]
 from transformers.generation.continuous_batching.requests import TMP_TOKEN_ID
 
-from torchtpu import device
 from torchtpu.integrations.serving import steps
 from torchtpu.integrations.serving.pool import Pool
 from torchtpu.runtime import environment
+from torchtpu.shapes import policy
 
 
 class _Launched(NamedTuple):
@@ -35,7 +35,7 @@ class Batches:
         self._runner, self._scheduler, self._router = runner, scheduler, router
         self._replays = replays
         rows = steps.rounded_up(runner.cb_config.max_requests_per_batch)
-        with device.set_dynamic_shapes(False):
+        with policy.exact_shapes():
             self._results = torch.zeros(2, rows, dtype=torch.int32, device=self._pool.device)
         self._steps: dict[int, steps.Step] = {}
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from transformers.generation.continuous_batching import cache as caches
 
-from torchtpu import device
 from torchtpu.integrations.serving import attention
 from torchtpu.ops.attention import ragged
 from torchtpu.runtime.platform import platform
+from torchtpu.shapes import policy
 
 # A batch's activations, as float32 copies of its hidden states and of its logits.
 _HIDDEN_STATES, _LOGITS = 32, 12
@@ -42,7 +42,7 @@ class Pool(caches.PagedAttentionCache):
         # XLA's CPU client copies all of a bfloat16 array to index it.
         as_bits = platform() == "cpu" and self.dtype == torch.bfloat16
         stored = torch.int16 if as_bits else self.dtype
-        with device.set_dynamic_shapes(False):  # A padded pool would be copied by each step.
+        with policy.exact_shapes():  # A padded pool would be copied by each step.
             self.pages = torch.zeros(shape, dtype=stored, device=model.device)
         self.device, self.cache_tensor = model.device, self.pages.view(-1).view(torch.uint8)
         own_bytes = self.num_sectors * self.bytes_per_sector
@@ -58,9 +58,10 @@ class Pool(caches.PagedAttentionCache):
     def perform_cache_copy(self, copy_src_and_dst: Any) -> None:
         """One block at a time, so that one program serves for all forks."""
         blocks = self.pages.unflatten(0, (-1, self.layer_count))
-        for sources, targets in copy_src_and_dst.values():
-            for source, target in zip(sources, targets, strict=True):
-                blocks[target].copy_(blocks[source].clone())
+        with policy.exact_shapes():
+            for sources, targets in copy_src_and_dst.values():
+                for source, target in zip(sources, targets, strict=True):
+                    blocks[target].copy_(blocks[source].clone())
 
     def warm_up_copies(self) -> None:
         self.perform_cache_copy({"": ([0], [1])})  # No request gets these two.
