@@ -45,6 +45,7 @@ def train():
         torch.tpu.wait_for_compiles()
         torch.tpu.reset_stats()
         print((look_up(1) * 2 + 1).item(), torch.tpu.stats().launches)
+    look_up(99)  # While another thread reads, this could be raised at once.
     sizes = iter(range(1, 10**6))
     for work in (
         lambda: model(torch.ones(4, device="tpu")).sum().backward(),
@@ -52,7 +53,6 @@ def train():
     ):
         threading.Thread(target=spin, args=[work], daemon=True).start()
     time.sleep(1)
-    look_up(99)
 threading.Thread(target=train).start()
 """
     output, errors = finish(start_python(START + code))
