@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import assert_same
+from tests.helpers import assert_same, run_python
 
 
 def write_a_part(x):
@@ -54,3 +54,24 @@ def test_a_view_of_a_written_input(function, layout, requires_grad):
     compiled = torch.compile(function, dynamic=True, fullgraph=True)
     for length in (8, 9):
         assert_same(observed(compiled, "tpu", length), observed(function, "cpu", length))
+
+
+def test_cached_views_of_a_batched_product_keep_their_sizes(tmp_path):
+    """glibc overwrites freed memory here, so sizes that were saved from it are always wrong."""
+    code = """
+        import torch, torchtpu
+        def views(x, w):
+            y = x @ w
+            return y[:, 1:], y.transpose(0, 1)
+        def observed(run, device):
+            torch.manual_seed(0)
+            x, w = (torch.randn(*s).to(device).requires_grad_() for s in [(2, 3, 4), (4, 5)])
+            a, b = run(x, w)
+            return [t.cpu() for t in (a, b, *torch.autograd.grad(a.sum() + b.sin().sum(), (x, w)))]
+        for _ in range(2):
+            torch.compiler.reset()
+            ours = observed(torch.compile(views), "tpu")
+            torch.testing.assert_close(ours, observed(views, "cpu"))
+        print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+    """
+    assert run_python(code, MALLOC_PERTURB_=165, TORCHINDUCTOR_CACHE_DIR=tmp_path) == "1"

@@ -1,6 +1,7 @@
 """A compiled ATen graph in the form that PyTorch's caches and `aot_compile` keep."""
 
 import contextlib
+import copyreg
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import fx
 from torch._functorch import config
 from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+from torch._functorch._aot_autograd.functional_utils import ViewMetaSequence
 from torch._inductor.output_code import OutputCode
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
@@ -117,6 +119,17 @@ def _to_bytes(module: fx.GraphModule) -> bytes:
     finally:
         for node, meta in metas.items():
             node.meta = meta
+
+
+def _reduce_views(views: ViewMetaSequence) -> Any:
+    """PyTorch pickles these two from freed memory. Given no sequence, it uses `as_strided`."""
+    unsafe = "_unsafe_view_ViewMeta", "resize__ViewMeta"
+    if any(type(view).__name__ in unsafe for view in views.sequence):
+        return type(None), ()
+    return views.__reduce__()
+
+
+copyreg.pickle(ViewMetaSequence, _reduce_views)
 
 
 @contextlib.contextmanager
