@@ -83,8 +83,7 @@ void copy_on_device(const at::Tensor& target, const at::Tensor& source) {
 // The copy's buffer has the tensor's own shape, and no padding.
 at::Tensor exact_copy(const at::Tensor& source) {
   at::Tensor plain = at::empty(source.sizes(), source.options());
-  drops_padding = true;
-  const auto restore = c10::make_scope_exit([] { drops_padding = false; });
+  const auto restore = c10::make_scope_exit([did = std::exchange(drops_padding, true)] { drops_padding = did; });
   record_copy(plain, source);
   return plain;
 }
